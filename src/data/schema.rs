@@ -1,0 +1,30 @@
+//! What a job's features and its survey tell the model about a batch.
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Schema {
+    pub inputs: Vec<InputSchema>,
+    /// `None` for a job without data.
+    pub label: Option<LabelSchema>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct InputSchema {
+    /// The feature's name in the job.
+    pub name: String,
+    pub kind: InputKind,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum InputKind {
+    /// The shape of one row: `[1]` for a number, `[28, 28, 1]` for an image.
+    Dense { shape: Vec<usize> },
+    /// Ids lie below `size`, where there is one.
+    Categorical { size: Option<u64> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum LabelSchema {
+    Number,
+    /// Names as the user wrote them, by class number. With two classes, 1 is the positive one.
+    Classes(Vec<String>),
+}
