@@ -1,1 +1,11 @@
-//! kernels
+//! Matrix products, vector loops and seeded randomness. No result depends on the thread count.
+
+mod matrix;
+mod random;
+mod threads;
+mod vector;
+
+pub use matrix::{matrix, product};
+pub use random::{Rng, mix, mix_name, shuffle, unit};
+pub use threads::{among_threads, set_threads};
+pub use vector::{add_scaled, all_finite, flush, scale_into, vectorized};

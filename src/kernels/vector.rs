@@ -1,0 +1,59 @@
+//! Element-wise loops, compiled once for each instruction set and chosen at run time.
+//!
+//! They are plain scalar code that the compiler widens. Rust never fuses or reorders float
+//! operations, so an element gets the same bits in a vector body as in a tail.
+
+/// Runs `body` with the widest vectors this CPU has. Mark the closure, and every function that its
+/// loops call, `#[inline(always)]`: code that is not inlined stays at the baseline instruction set.
+#[inline(always)]
+pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
+
+/// Zero if `value` is smaller than `limit`. Keeps later arithmetic clear of denormals, which are
+/// slow, without a CPU flag that each thread would have to share. NaN passes through.
+#[inline(always)]
+pub fn flush(value: f32, limit: f32) -> f32 {
+    if value.abs() < limit { 0.0 } else { value }
+}
+
+/// `out = x × factor`
+pub fn scale_into(out: &mut [f32], x: &[f32], factor: f32) {
+    assert_eq!(out.len(), x.len());
+    vectorized(
+        #[inline(always)]
+        || {
+            for (out, x) in out.iter_mut().zip(x) {
+                *out = x * factor;
+            }
+        },
+    );
+}
+
+/// `out += x × factor`
+pub fn add_scaled(out: &mut [f32], x: &[f32], factor: f32) {
+    assert_eq!(out.len(), x.len());
+    vectorized(
+        #[inline(always)]
+        || {
+            for (out, x) in out.iter_mut().zip(x) {
+                *out += x * factor;
+            }
+        },
+    );
+}
+
+pub fn all_finite(values: &[f32]) -> bool {
+    // Infinity and NaN have the largest bit patterns, and an integer maximum has no early exit.
+    let largest = vectorized(
+        #[inline(always)]
+        || {
+            let mut largest = 0;
+            for value in values {
+                largest = value.abs().to_bits().max(largest);
+            }
+            largest
+        },
+    );
+    largest < f32::INFINITY.to_bits()
+}

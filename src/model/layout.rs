@@ -1,0 +1,97 @@
+//! What a shard knows of a model: its variables and tables, never its layers.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::InitSpec;
+use crate::kernels::{Rng, mix, unit};
+use crate::optim::Rule;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// They lie in one flat vector, in this order.
+    pub variables: Vec<Variable>,
+    pub tables: Vec<Table>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub offset: usize,
+    pub init: Init,
+    pub rule: Rule,
+}
+
+/// Maps 64-bit ids to rows of `dim` weights.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub name: String,
+    pub dim: usize,
+    pub init: Init,
+    pub rule: Rule,
+}
+
+/// First values: a function of the seed and the position or id, so any shard can draw its own.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Init {
+    pub distribution: InitSpec,
+    pub seed: u64,
+}
+
+impl Layout {
+    pub fn dense_len(&self) -> usize {
+        self.variables.last().map_or(0, |last| last.range().end)
+    }
+}
+
+impl Variable {
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Its place in the flat vector.
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.len()
+    }
+}
+
+impl Init {
+    /// A variable's elements from `position` on.
+    pub fn fill(&self, position: u64, out: &mut [f32]) {
+        for (out, position) in out.iter_mut().zip(position..) {
+            let bits = mix(self.seed, position);
+            *out = match self.distribution {
+                InitSpec::Zeros => 0.0,
+                InitSpec::Constant(value) => value,
+                InitSpec::Uniform(limit) => limit * (2.0 * unit(bits) - 1.0),
+                InitSpec::Normal(deviation) => deviation * normal(bits, f32::INFINITY),
+                InitSpec::TruncatedNormal(deviation) => deviation * normal(bits, 2.0),
+            };
+        }
+    }
+
+    pub fn fill_row(&self, id: u64, out: &mut [f32]) {
+        let seed = mix(self.seed, id);
+        Self { seed, ..*self }.fill(0, out);
+    }
+}
+
+/// A standard normal value within `limit`, by the Box-Muller transform.
+fn normal(bits: u64, limit: f32) -> f32 {
+    let mut rng = Rng::new(bits);
+    loop {
+        let radius = (-2.0 * libm::logf(1.0 - rng.unit())).sqrt();
+        let value = radius * libm::cosf(std::f32::consts::TAU * rng.unit());
+        if value.abs() <= limit {
+            return value;
+        }
+    }
+}
+
+/// Which of `shards` shards holds the rows with this id.
+#[inline]
+pub fn shard_of(id: u64, shards: usize) -> usize {
+    ((u128::from(mix(0, id)) * shards as u128) >> 64) as usize
+}
