@@ -1,12 +1,145 @@
 //! The job file: its keys and their ranges.
 
+mod compare;
+mod data;
+mod features;
+mod json;
 mod model;
 mod optimizer;
+mod ranges;
+mod set;
 mod train;
 
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use compare::Difference;
+pub use data::{DataSpec, Format, LabelSpec, LabelType, MAX_CLASSES};
+pub use features::{FeatureSpec, FeatureType, MAX_IDS};
+pub use json::suggest;
 pub use model::{
     Activation, Combiner, HeadKind, HeadSpec, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH,
     ModelSpec, Preset, RegressionLoss,
 };
 pub use optimizer::{OptimizerKind, OptimizerSpec};
 pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec};
+
+/// Room for large vocabularies, but not for a data file given by mistake.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// Everything that defines a training run. It is the same on every machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Job {
+    #[serde(default)]
+    pub seed: u64,
+    pub data: Option<DataSpec>,
+    #[serde(default)]
+    pub features: Vec<FeatureSpec>,
+    #[serde(default)]
+    pub model: ModelSpec,
+    #[serde(default)]
+    pub optimizer: OptimizerSpec,
+    #[serde(default)]
+    pub train: TrainSpec,
+    #[serde(default)]
+    pub checkpoint: CheckpointSpec,
+    #[serde(default)]
+    pub log: LogSpec,
+    #[serde(default)]
+    pub timeouts: TimeoutSpec,
+}
+
+#[derive(Clone, Debug)]
+pub struct LoadedJob {
+    pub job: Job,
+    /// The absolute folder of the job file, where its relative paths start.
+    pub data_root: PathBuf,
+}
+
+/// Reads a job file and applies the `--set` flags to it.
+pub fn load(config: &Path, sets: &[String]) -> Result<LoadedJob> {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(config)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .context("cannot read it; check --config")?;
+        ensure!(
+            bytes.len() as u64 <= MAX_FILE_BYTES,
+            "it is larger than {} MiB; --config takes the job, not the data",
+            MAX_FILE_BYTES >> 20
+        );
+        Job::build(parse(&json::decode(&bytes)?)?, sets)
+    };
+    let job = read().with_context(|| format!("job file {}", config.display()))?;
+    let mut data_root = std::path::absolute(config).context("no working directory")?;
+    data_root.pop();
+    Ok(LoadedJob { job, data_root })
+}
+
+/// The timeouts of a process that has `--set` flags but no job file. Other keys are the leader's.
+pub fn timeouts(sets: &[String]) -> Result<TimeoutSpec> {
+    #[derive(Deserialize)]
+    struct Partial {
+        #[serde(default)]
+        timeouts: TimeoutSpec,
+    }
+    let mut ours = sets.to_vec();
+    ours.retain(|set| set.starts_with("timeouts") || !set.contains('='));
+    let mut value = serde_json::json!({});
+    set::apply(&mut value, &ours)?;
+    let Partial { timeouts } = json::typed(&value)?;
+    ranges::validate_timeouts(&timeouts)?;
+    Ok(timeouts)
+}
+
+fn parse(text: &str) -> Result<Value> {
+    let value = json::parse(text.trim_start_matches('\u{feff}')).context("not valid JSON")?;
+    ensure!(value.is_object(), "a job is a JSON object, in braces");
+    Ok(value)
+}
+
+impl Job {
+    pub fn from_json(text: &str) -> Result<Job> {
+        Self::build(parse(text)?, &[])
+    }
+
+    pub fn with_sets(&self, sets: &[String]) -> Result<Job> {
+        Self::build(serde_json::to_value(self)?, sets)
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.data.is_some()
+    }
+
+    fn build(mut value: Value, sets: &[String]) -> Result<Job> {
+        set::apply(&mut value, sets)?;
+        let job: Job = json::typed(&value)?;
+        job.validate()?;
+        Ok(job)
+    }
+
+    fn validate(&self) -> Result<()> {
+        if let Some(data) = &self.data {
+            data.validate()?;
+            features::validate(&self.features, data)?;
+        } else {
+            ensure!(
+                self.features.is_empty(),
+                "the job has features but no data; add data.train and data.label"
+            );
+            ensure!(
+                self.train.max_steps.is_some(),
+                "a job without data has no epochs to count; set train.max_steps, or add data"
+            );
+        }
+        self.model.validate()?;
+        self.optimizer.validate()?;
+        ranges::validate(self)
+    }
+}

@@ -1,0 +1,152 @@
+//! The job's `data` section: where the rows lie and how they are written.
+
+use anyhow::{Result, bail, ensure};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use super::features::{first_repeat, texts};
+
+/// Class numbers travel as `f32`, and the head has one output for each.
+pub const MAX_CLASSES: usize = 10_000;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DataSpec {
+    #[serde(deserialize_with = "paths")]
+    pub train: Vec<String>,
+    #[serde(default, deserialize_with = "paths")]
+    pub eval: Vec<String>,
+    /// Left out: IDX with an image feature, else TSV or CSV by each file's extension.
+    pub format: Option<Format>,
+    pub delimiter: Option<char>,
+    #[serde(default = "yes")]
+    pub quotes: bool,
+    /// Lines that start with this character are skipped.
+    pub comment: Option<char>,
+    /// Names for files that have no header line.
+    pub columns: Option<Vec<String>>,
+    /// The spellings of a missing value, besides the empty field.
+    #[serde(default)]
+    pub missing: Vec<String>,
+    pub label: LabelSpec,
+    #[serde(default)]
+    pub max_bad_rows: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    Csv,
+    Tsv,
+    Idx,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = r#"an object such as {"column": "income", "type": "class"}"#
+)]
+pub struct LabelSpec {
+    #[serde(default = "default_label_column")]
+    pub column: String,
+    #[serde(rename = "type")]
+    pub kind: LabelType,
+    /// Left out: the training files' values, sorted.
+    #[serde(default, deserialize_with = "texts")]
+    pub classes: Option<Vec<String>>,
+    /// Dropped from the end of a label that has it.
+    pub strip_suffix: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LabelType {
+    Class,
+    Number,
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn default_label_column() -> String {
+    "label".into()
+}
+
+fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let items = match Value::deserialize(deserializer)? {
+        Value::Null => Vec::new(),
+        Value::Array(items) => items,
+        one => vec![one],
+    };
+    let path = |item| match item {
+        Value::String(path) if !path.is_empty() => Ok(path),
+        other => Err(D::Error::custom(format!(
+            "{other} is not a path; give a file, a folder, a glob or a list of them"
+        ))),
+    };
+    items.into_iter().map(path).collect()
+}
+
+impl DataSpec {
+    pub(super) fn validate(&self) -> Result<()> {
+        ensure!(
+            !self.train.is_empty(),
+            "data.train is empty; give a file, a folder, a glob or a list of them"
+        );
+        for (key, mark) in [("delimiter", self.delimiter), ("comment", self.comment)] {
+            if let Some(mark) = mark {
+                ensure!(
+                    mark.is_ascii() && !matches!(mark, '"' | '\r' | '\n' | '\0'),
+                    "data.{key} is {mark:?}; use one ASCII character that is not a quote or a line break"
+                );
+            }
+        }
+        if let Some(comment) = self.comment {
+            ensure!(
+                comment != self.delimiter.unwrap_or(',') && comment != '\t',
+                "data.comment is {comment:?}, which separates fields; use another character"
+            );
+        }
+        if let Some(columns) = &self.columns {
+            if let Some(name) = first_repeat(columns) {
+                bail!("data.columns names {name:?} twice; give each column its own name");
+            }
+            self.check_column("data.label.column", &self.label.column)?;
+        }
+        self.label.validate()
+    }
+
+    /// Refuses a column that `data.columns` lacks. Headers are checked when the files are read.
+    pub(super) fn check_column(&self, key: &str, column: &str) -> Result<()> {
+        match &self.columns {
+            Some(columns) if !columns.iter().any(|name| name == column) => bail!(
+                "{key} is {column:?}, which data.columns does not have; {}",
+                super::suggest(column, columns)
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl LabelSpec {
+    fn validate(&self) -> Result<()> {
+        let Some(classes) = &self.classes else {
+            return Ok(());
+        };
+        ensure!(
+            self.kind == LabelType::Class,
+            "data.label.classes is given but data.label.type is \"number\"; remove one of them"
+        );
+        ensure!(
+            (2..=MAX_CLASSES).contains(&classes.len()),
+            "data.label.classes has {} entries; give 2 to {MAX_CLASSES}",
+            classes.len()
+        );
+        if let Some(class) = first_repeat(classes) {
+            bail!("data.label.classes has {class:?} twice; remove one");
+        }
+        Ok(())
+    }
+}

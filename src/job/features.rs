@@ -1,0 +1,225 @@
+//! The job's `features` section: how columns become the model's inputs.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+
+use super::data::{DataSpec, Format};
+
+/// Ids fit an `int64`, which is what exported models compute with.
+pub const MAX_IDS: u64 = i64::MAX as u64;
+
+/// One flat struct, not an enum, so that an error can name the key inside a feature.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FeatureSpec {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: FeatureType,
+    /// Left out: the feature's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub column: Option<String>,
+    /// Several numeric columns that form one vector.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Vec<String>>,
+    /// Left out: true.
+    #[serde(alias = "standardise", skip_serializing_if = "Option::is_none")]
+    pub standardize: Option<bool>,
+    /// The number that stands in for a missing one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boundaries: Option<Vec<f64>>,
+    /// Left out: the training files' values, sorted.
+    #[serde(default, deserialize_with = "texts")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub values: Option<Vec<String>>,
+    /// Ids lie below this. Left out: any id of 63 bits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
+    /// The earlier features that a cross combines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub of: Option<Vec<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FeatureType {
+    Numeric,
+    #[serde(alias = "bucketised")]
+    Bucketized,
+    Vocabulary,
+    Identity,
+    Hashed,
+    Crossed,
+    Image,
+}
+
+impl FeatureType {
+    fn keys(self) -> &'static [&'static str] {
+        match self {
+            Self::Numeric => &["column", "columns", "standardize", "default"],
+            Self::Bucketized => &["column", "boundaries", "default"],
+            Self::Vocabulary => &["column", "values"],
+            Self::Identity | Self::Hashed => &["column", "size"],
+            Self::Crossed => &["of", "size"],
+            Self::Image => &[],
+        }
+    }
+
+    fn is_categorical(self) -> bool {
+        !matches!(self, Self::Numeric | Self::Image)
+    }
+}
+
+impl FeatureSpec {
+    /// The columns that this feature reads.
+    pub fn sources(&self) -> &[String] {
+        match (self.kind, &self.columns) {
+            (FeatureType::Crossed, _) => &[],
+            (_, Some(columns)) => columns,
+            _ => std::slice::from_ref(self.column.as_ref().unwrap_or(&self.name)),
+        }
+    }
+
+    fn validate(&self, earlier: &[FeatureSpec], data: &DataSpec) -> Result<()> {
+        let key = format!("features.{}", self.name);
+        self.check_keys(&key)?;
+        for column in self.sources() {
+            data.check_column(&format!("{key}.column"), column)?;
+            ensure!(
+                *column != data.label.column,
+                "{key} reads {column:?}, which is the label; remove the feature"
+            );
+        }
+        if let Some(size) = self.size {
+            ensure!(
+                (1..=MAX_IDS).contains(&size),
+                "{key}.size is {size}; use 1 to {MAX_IDS}"
+            );
+        }
+        if let Some(default) = self.default {
+            ensure!(
+                (default as f32).is_finite(),
+                "{key}.default is {default:e}; use a number that fits 32 bits"
+            );
+        }
+        for (list, items) in [("columns", &self.columns), ("values", &self.values)] {
+            let Some(items) = items else { continue };
+            ensure!(
+                !items.is_empty(),
+                "{key}.{list} is empty; fill or remove it"
+            );
+            if let Some(item) = first_repeat(items) {
+                bail!("{key}.{list} has {item:?} twice; remove one");
+            }
+        }
+        match self.kind {
+            FeatureType::Bucketized => self.check_boundaries(&key),
+            FeatureType::Crossed => self.check_cross(&key, earlier),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_keys(&self, key: &str) -> Result<()> {
+        let written = serde_json::to_value(self)?;
+        let allowed = [&["name", "type"], self.kind.keys()].concat();
+        for name in written.as_object().into_iter().flat_map(|map| map.keys()) {
+            ensure!(
+                allowed.contains(&name.as_str()),
+                "{key}.{name} does not apply to type {}, whose keys are {}",
+                written["type"],
+                allowed.join(", ")
+            );
+        }
+        ensure!(
+            self.column.is_none() || self.columns.is_none(),
+            "{key} has both column and columns; keep one"
+        );
+        Ok(())
+    }
+
+    fn check_boundaries(&self, key: &str) -> Result<()> {
+        let boundaries = self.boundaries.as_deref().unwrap_or_default();
+        ensure!(
+            !boundaries.is_empty(),
+            "{key}.boundaries is missing; give rising numbers, such as [18, 30, 65]"
+        );
+        if let Some(pair) = boundaries.windows(2).find(|pair| pair[0] >= pair[1]) {
+            bail!(
+                "{key}.boundaries has {} before {}; each must be larger than the last",
+                pair[0],
+                pair[1]
+            );
+        }
+        Ok(())
+    }
+
+    fn check_cross(&self, key: &str, earlier: &[FeatureSpec]) -> Result<()> {
+        let parts = self.of.as_deref().unwrap_or_default();
+        ensure!(
+            parts.len() >= 2,
+            "{key}.of must name at least two categorical features listed before it"
+        );
+        for part in parts {
+            let found = earlier.iter().find(|feature| feature.name == *part);
+            let found = found.with_context(|| {
+                let names: Vec<_> = earlier.iter().map(|feature| &feature.name).collect();
+                format!(
+                    "{key}.of names {part:?}, which is not a feature listed before it; {}",
+                    super::suggest(part, &names)
+                )
+            })?;
+            ensure!(
+                found.kind.is_categorical(),
+                "{key}.of names {part:?}, which is not categorical; cross a bucketized feature instead"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn validate(features: &[FeatureSpec], data: &DataSpec) -> Result<()> {
+    ensure!(
+        !features.is_empty(),
+        r#"features is empty; list the inputs, such as [{{"name": "age", "type": "numeric"}}]"#
+    );
+    if let Some(name) = first_repeat(features.iter().map(|feature| &feature.name)) {
+        bail!("two features are named {name:?}; rename one, and say what it reads with \"column\"");
+    }
+    for (index, feature) in features.iter().enumerate() {
+        ensure!(
+            !feature.name.is_empty(),
+            "features[{index}].name is empty; give it a name"
+        );
+        feature.validate(&features[..index], data)?;
+    }
+    let has_image = features.iter().any(|f| f.kind == FeatureType::Image);
+    if has_image || data.format == Some(Format::Idx) {
+        ensure!(
+            has_image && features.len() == 1 && matches!(data.format, None | Some(Format::Idx)),
+            r#"images are read from IDX files, which hold nothing else; use data.format "idx" and features [{{"name": "image", "type": "image"}}]"#
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn first_repeat<'a>(items: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
+    let mut seen = BTreeSet::new();
+    items.into_iter().find(|item| !seen.insert(*item))
+}
+
+/// Reads a list of values as a file would spell them, so `[0, 1]` means `["0", "1"]`.
+pub(super) fn texts<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {
+    let text = |item| match item {
+        Value::String(text) => Ok(text.trim_ascii().to_owned()),
+        Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
+        other => Err(D::Error::custom(format!("{other} is not text or a number"))),
+    };
+    Option::<Vec<Value>>::deserialize(from)?
+        .map(|items| items.into_iter().map(text).collect())
+        .transpose()
+}

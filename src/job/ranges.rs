@@ -1,0 +1,77 @@
+//! The ranges of the keys in `train`, `checkpoint`, `log` and `timeouts`.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+
+use super::{Job, TimeoutSpec};
+
+// Together these keep batch numbers within 64 bits and times within a `Duration`.
+const MAX_EPOCHS: u64 = 1_000_000;
+const MAX_STEPS: u64 = 1_000_000_000_000;
+const MAX_BATCH_SIZE: u32 = 1 << 20;
+const MAX_BATCHES_PER_STEP: u32 = 4096;
+const MAX_DELAY_MS: u64 = 3_600_000;
+const MAX_KEPT: usize = 100_000;
+const MAX_SECS: f64 = 1e9;
+/// Heartbeats cannot be told from scheduling noise below this.
+const MIN_TIMEOUT_SECS: f64 = 0.05;
+
+fn within<T: PartialOrd + Display>(
+    key: &str,
+    value: impl Into<Option<T>>,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    if let Some(value) = value.into() {
+        let (low, high) = (range.start(), range.end());
+        ensure!(
+            range.contains(&value),
+            "{key} is {value}; use {low} to {high}"
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn validate(job: &Job) -> Result<()> {
+    let Job {
+        train,
+        checkpoint,
+        log,
+        ..
+    } = job;
+    within("train.epochs", train.epochs, 1..=MAX_EPOCHS)?;
+    within("train.max_steps", train.max_steps, 1..=MAX_STEPS)?;
+    within("train.batch_size", train.batch_size, 1..=MAX_BATCH_SIZE)?;
+    within(
+        "train.batches_per_step",
+        train.batches_per_step,
+        1..=MAX_BATCHES_PER_STEP,
+    )?;
+    within("train.step_delay_ms", train.step_delay_ms, 0..=MAX_DELAY_MS)?;
+    within(
+        "checkpoint.every_secs",
+        checkpoint.every_secs,
+        0.001..=MAX_SECS,
+    )?;
+    within(
+        "checkpoint.every_steps",
+        checkpoint.every_steps,
+        1..=MAX_STEPS,
+    )?;
+    within("checkpoint.keep", checkpoint.keep, 1..=MAX_KEPT)?;
+    within("log.every_secs", log.every_secs, 0.0..=MAX_SECS)?;
+    within(
+        "log.watch_every_steps",
+        log.watch_every_steps,
+        1..=MAX_STEPS,
+    )?;
+    validate_timeouts(&job.timeouts)
+}
+
+pub(super) fn validate_timeouts(timeouts: &TimeoutSpec) -> Result<()> {
+    let range = || MIN_TIMEOUT_SECS..=MAX_SECS;
+    within("timeouts.silence_secs", timeouts.silence_secs, range())?;
+    within("timeouts.peer_secs", timeouts.peer_secs, range())?;
+    within("timeouts.read_secs", timeouts.read_secs, range())
+}
