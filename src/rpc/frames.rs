@@ -1,0 +1,123 @@
+//! Cuts packets into bounded frames and puts them together again.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{iter, mem};
+
+use anyhow::{Context as _, Result, ensure};
+use bytes::Bytes;
+use tokio::sync::mpsc;
+use tokio_stream::Stream;
+
+use super::proto::Frame;
+use crate::protocol::{Blob, Packet};
+
+/// The most payload in one frame: small enough to be copied within a core's cache.
+pub(super) const FRAME_BYTES: usize = 256 << 10;
+/// The most address space set aside for a part on the word of its size alone.
+const MAX_RESERVED_BYTES: usize = 16 << 20;
+
+/// The frames of the packets queued on a link. Ends when the link is closed and all are taken.
+pub(super) struct Outgoing {
+    queue: mpsc::Receiver<Packet>,
+    /// What is left of the packet being sent.
+    parts: VecDeque<Bytes>,
+}
+
+impl Outgoing {
+    pub fn new(queue: mpsc::Receiver<Packet>) -> Self {
+        let parts = VecDeque::new();
+        Self { queue, parts }
+    }
+}
+
+impl Stream for Outgoing {
+    type Item = Frame;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Frame>> {
+        let mut frame = Frame::default();
+        if self.parts.is_empty() {
+            let Some(packet) = ready!(self.queue.poll_recv(context)) else {
+                return Poll::Ready(None);
+            };
+            for part in iter::once(&packet.head).chain(packet.blobs.iter().map(Blob::bytes)) {
+                frame.sizes.push(part.len() as u64);
+                self.parts.extend((!part.is_empty()).then(|| part.clone()));
+            }
+        }
+        let mut room = FRAME_BYTES;
+        while room > 0
+            && let Some(part) = self.parts.front_mut()
+        {
+            let length = part.len().min(room);
+            frame.chunks.push(part.split_to(length));
+            room -= length;
+            if part.is_empty() {
+                self.parts.pop_front();
+            }
+        }
+        Poll::Ready(Some(frame))
+    }
+}
+
+/// The packet being received.
+#[derive(Default)]
+pub(super) struct Assembly {
+    /// Empty between packets.
+    sizes: Vec<u64>,
+    complete: Vec<Bytes>,
+    partial: Vec<u8>,
+}
+
+impl Assembly {
+    /// Returns the packet that this frame completes, if any.
+    pub fn add(&mut self, frame: Frame) -> Result<Option<Packet>> {
+        ensure!(
+            self.sizes.is_empty() != frame.sizes.is_empty(),
+            "a frame is out of order"
+        );
+        if self.sizes.is_empty() {
+            self.sizes = frame.sizes;
+        }
+        self.skip_empty_parts();
+        for chunk in frame.chunks {
+            self.append(chunk)?;
+            self.skip_empty_parts();
+        }
+        if self.complete.len() < self.sizes.len() {
+            return Ok(None);
+        }
+        self.sizes.clear();
+        let mut parts = self.complete.drain(..);
+        let head = parts.next().unwrap_or_default();
+        let blobs = parts.map(Blob::from_bytes).collect();
+        Ok(Some(Packet { head, blobs }))
+    }
+
+    fn skip_empty_parts(&mut self) {
+        while self.sizes.get(self.complete.len()) == Some(&0) {
+            self.complete.push(Bytes::new());
+        }
+    }
+
+    fn append(&mut self, chunk: Bytes) -> Result<()> {
+        let size = self.sizes.get(self.complete.len());
+        let size = usize::try_from(*size.context("a packet has more parts than it announced")?)?;
+        let (held, missing) = (self.partial.len(), size - self.partial.len());
+        ensure!(chunk.len() <= missing, "a part is longer than announced");
+        if chunk.len() == size {
+            self.complete.push(chunk);
+            return Ok(());
+        }
+        if self.partial.capacity() - held < chunk.len() {
+            let growth = held.max(MAX_RESERVED_BYTES).min(missing);
+            self.partial.try_reserve_exact(growth)?;
+        }
+        self.partial.extend_from_slice(&chunk);
+        if self.partial.len() == size {
+            self.complete.push(mem::take(&mut self.partial).into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! The table of open links, and the life of one link from `Opened` to `Closed`.
+//!
+//! To close a link, one side ends its stream and keeps the connection. The other side, having read
+//! everything, cuts the connection, which tells the first that all was delivered.
+
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+use tonic::Streaming;
+
+use super::NetEvent;
+use super::frames::{Assembly, Outgoing};
+use super::proto::Frame;
+use super::socket::SocketGuard;
+use crate::protocol::Packet;
+
+/// A link whose peer leaves more than this many packets unread is closed.
+pub(super) const MAX_QUEUED_PACKETS: usize = 4096;
+/// How long a closed link may take to deliver what was sent on it.
+pub(super) const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(super) struct Links {
+    open: Mutex<BTreeMap<u64, Entry>>,
+    events: mpsc::Sender<NetEvent>,
+    /// True once shut down. Each link and listener holds a receiver for as long as it has a socket.
+    shut_down: watch::Sender<bool>,
+}
+
+struct Entry {
+    queue: mpsc::Sender<Packet>,
+    stop: oneshot::Sender<Stop>,
+    used: bool,
+}
+
+/// Why this side ends a link.
+enum Stop {
+    Flush,
+    NothingSent,
+    Overflow,
+}
+
+impl Links {
+    pub fn new(events: mpsc::Sender<NetEvent>) -> Self {
+        Self {
+            open: Mutex::default(),
+            events,
+            shut_down: watch::Sender::new(false),
+        }
+    }
+
+    /// `None` after a shutdown. An open link with the same number is closed.
+    pub fn add(self: &Arc<Self>, number: u64) -> Option<(Link, Outgoing)> {
+        if *self.shut_down.borrow() {
+            return None;
+        }
+        self.close(number);
+        let (queue, packets) = mpsc::channel(MAX_QUEUED_PACKETS);
+        let (stop, stopped) = oneshot::channel();
+        let used = false;
+        self.open.lock().insert(number, Entry { queue, stop, used });
+        let link = Link {
+            number,
+            links: self.clone(),
+            stopped,
+            running: self.watch_shutdown(),
+        };
+        Some((link, Outgoing::new(packets)))
+    }
+
+    pub fn send(&self, number: u64, packet: Packet) {
+        let mut open = self.open.lock();
+        let Some(entry) = open.get_mut(&number) else {
+            return;
+        };
+        entry.used = true;
+        if let Err(TrySendError::Full(_)) = entry.queue.try_send(packet)
+            && let Some(entry) = open.remove(&number)
+        {
+            let _ = entry.stop.send(Stop::Overflow);
+        }
+    }
+
+    pub fn close(&self, number: u64) {
+        if let Some(entry) = self.open.lock().remove(&number) {
+            let _ = entry.stop.send(match entry.used {
+                true => Stop::Flush,
+                false => Stop::NothingSent,
+            });
+        }
+    }
+
+    /// Leaves the entry alone if its number has been dialled again since.
+    fn forget_ended(&self, number: u64) {
+        let mut open = self.open.lock();
+        if open.get(&number).is_some_and(|e| e.stop.is_closed()) {
+            open.remove(&number);
+        }
+    }
+
+    pub fn watch_shutdown(&self) -> watch::Receiver<bool> {
+        self.shut_down.subscribe()
+    }
+
+    pub async fn shutdown(&self) {
+        self.shut_down.send_replace(true);
+        let numbers: Vec<u64> = self.open.lock().keys().copied().collect();
+        numbers.into_iter().for_each(|number| self.close(number));
+        self.shut_down.closed().await;
+    }
+}
+
+/// The receiving half of an open stream, and the connection under it.
+pub(super) struct Incoming {
+    pub frames: Streaming<Frame>,
+    pub _socket: SocketGuard,
+}
+
+/// How a link ended, unless this side closed it.
+pub(super) enum Failure {
+    Closed(String),
+    Denied,
+}
+
+pub(super) struct Link {
+    number: u64,
+    links: Arc<Links>,
+    stopped: oneshot::Receiver<Stop>,
+    running: watch::Receiver<bool>,
+}
+
+impl Link {
+    /// Waits for `opening`, then turns frames into events until either side ends the link.
+    pub async fn run(mut self, opening: impl Future<Output = Result<Incoming, Failure>>) {
+        let failure = self.live(opening).await;
+        let (link, links) = (self.number, self.links);
+        // Nobody may be taking events any more, and a shutdown must not wait for that.
+        drop((self.running, self.stopped));
+        links.forget_ended(link);
+        let event = match failure {
+            Some(Failure::Closed(reason)) => NetEvent::Closed { link, reason },
+            Some(Failure::Denied) => NetEvent::Denied { link },
+            None => return,
+        };
+        let _ = links.events.send(event).await;
+    }
+
+    async fn live(
+        &mut self,
+        opening: impl Future<Output = Result<Incoming, Failure>>,
+    ) -> Option<Failure> {
+        let mut opening = Box::pin(opening);
+        let mut incoming = tokio::select! {
+            biased;
+            stop = &mut self.stopped => return wind_down(stop.ok()?, opening).await,
+            opened = &mut opening => match opened {
+                Ok(incoming) => incoming,
+                Err(failure) => return Some(failure),
+            },
+        };
+        tokio::select! {
+            biased;
+            stop = &mut self.stopped => wind_down(stop.ok()?, async { Ok(incoming) }).await,
+            reason = deliver(self.number, &mut incoming.frames, &self.links.events) => {
+                Some(Failure::Closed(reason))
+            }
+        }
+    }
+}
+
+async fn wind_down(
+    stop: Stop,
+    opening: impl Future<Output = Result<Incoming, Failure>>,
+) -> Option<Failure> {
+    match stop {
+        Stop::NothingSent => None,
+        Stop::Overflow => Some(Failure::Closed(format!(
+            "the peer left over {MAX_QUEUED_PACKETS} packets unread"
+        ))),
+        Stop::Flush => {
+            let peer_has_read_all = async {
+                if let Ok(mut incoming) = opening.await {
+                    while let Ok(Some(_)) = incoming.frames.message().await {}
+                }
+            };
+            let _ = timeout(FLUSH_TIMEOUT, peer_has_read_all).await;
+            None
+        }
+    }
+}
+
+/// Returns why the stream ended. A packet that it cuts off is dropped.
+async fn deliver(
+    link: u64,
+    frames: &mut Streaming<Frame>,
+    events: &mpsc::Sender<NetEvent>,
+) -> String {
+    let mut assembly = Assembly::default();
+    let mut event = NetEvent::Opened { link };
+    while events.send(event).await.is_ok() {
+        event = loop {
+            let frame = match frames.message().await {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return "the peer closed the connection".to_owned(),
+                Err(status) => return format!("connection lost: {}", root_cause(&status)),
+            };
+            match assembly.add(frame) {
+                Ok(Some(packet)) => break NetEvent::Packet { link, packet },
+                // Only a sign of life, so it is not worth waiting for room.
+                Ok(None) => drop(events.try_send(NetEvent::Heard { link })),
+                Err(error) => return format!("cannot receive a packet: {error}"),
+            }
+        };
+    }
+    "this process is exiting".to_owned()
+}
+
+/// The innermost error: the layers of the gRPC stack around it tell a user nothing.
+pub(super) fn root_cause(mut error: &(dyn Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    match error.downcast_ref::<tonic::Status>() {
+        Some(status) => status.message().to_owned(),
+        None => error.to_string(),
+    }
+}

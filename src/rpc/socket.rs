@@ -1,0 +1,194 @@
+//! TCP: where to listen, how to connect, and how to cut a connection that gRPC holds.
+
+use std::io::{self, IoSlice};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use socket2::{Domain, SockRef, TcpKeepalive, Type};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tonic::transport::server::Connected;
+
+use super::{Secret, names};
+use crate::cluster::split_address;
+
+/// For each address of a name.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Frees idle links to machines that vanished. Heartbeats notice a death much sooner.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(30);
+const ACCEPT_BACKLOG: i32 = 1024;
+
+pub(super) async fn listen(address: &str, may_go_public: bool) -> Result<TcpListener> {
+    let (host, port) = split_address(address)?;
+    // With a secret a name is not looked up: many machines map their own name to loopback,
+    // and a pod's name may not resolve yet.
+    let known = match names::literal(host, port) {
+        None if !may_go_public => names::lookup(host, port).await.ok(),
+        literal => literal,
+    };
+    let loopback = known.filter(|all| all.iter().all(|one| one.ip().is_loopback()));
+    let bound = match loopback.as_deref() {
+        Some([first, ..]) => bind(*first),
+        _ if may_go_public => bind_everywhere(port),
+        _ => bail!(
+            "listening at {address} is open to other machines, so it needs a secret: give every \
+             process the same {} or --token_file, or pass --insecure on a network you trust",
+            Secret::VARIABLE
+        ),
+    };
+    bound.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!(
+            "cannot listen at {address}: port {port} is already in use, perhaps by another \
+             process with this role and index; stop that one or choose another port"
+        ),
+        _ => anyhow!("cannot listen at {address}: {error}"),
+    })
+}
+
+fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
+    match bind((Ipv6Addr::UNSPECIFIED, port).into()) {
+        // A machine without IPv6.
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            bind((Ipv4Addr::UNSPECIFIED, port).into())
+        }
+        outcome => outcome,
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // A restarted process need not wait for the old one's connections to time out.
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(ACCEPT_BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+pub(super) async fn connect(address: &str) -> Result<Socket> {
+    let (host, port) = split_address(address)?;
+    let mut first_error = None;
+    for candidate in names::lookup(host, port).await? {
+        let error = match timeout(CONNECT_TIMEOUT, TcpStream::connect(candidate)).await {
+            // TCP can connect a socket to itself when nothing listens on a local port.
+            Ok(Ok(stream)) if stream.local_addr()? == candidate => anyhow!("connection refused"),
+            Ok(Ok(stream)) => return Ok(Socket::new(stream)?),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                anyhow!("connection refused")
+            }
+            Ok(Err(error)) => error.into(),
+            Err(_) => anyhow!("no answer within {CONNECT_TIMEOUT:?}"),
+        };
+        first_error.get_or_insert(error);
+    }
+    Err(first_error.unwrap_or_else(|| anyhow!("the name {host} has no address")))
+}
+
+/// A connection that can be cut from outside. The gRPC stack alone would wait for ever to finish
+/// writing to a frozen peer.
+pub(super) struct Socket {
+    stream: TcpStream,
+    control: Arc<Control>,
+}
+
+struct Control {
+    duplicate: socket2::Socket,
+    claimed: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(super) struct SocketHandle(Weak<Control>);
+
+/// Cuts the connection when dropped.
+pub(super) struct SocketGuard(SocketHandle);
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        let duplicate = SockRef::from(&stream).try_clone()?;
+        duplicate.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER))?;
+        let control = Arc::new(Control {
+            duplicate,
+            claimed: AtomicBool::new(false),
+        });
+        Ok(Self { stream, control })
+    }
+
+    pub fn handle(&self) -> SocketHandle {
+        SocketHandle(Arc::downgrade(&self.control))
+    }
+}
+
+impl SocketHandle {
+    /// Ties the connection's life to a link. `None` if it is gone or already has one.
+    pub fn claim(&self) -> Option<SocketGuard> {
+        let taken = self.0.upgrade()?.claimed.swap(true, Ordering::Relaxed);
+        (!taken).then(|| SocketGuard(self.clone()))
+    }
+}
+
+impl Drop for SocketGuard {
+    fn drop(&mut self) {
+        if let Some(control) = self.0.0.upgrade() {
+            // Fails only if the connection has already ended.
+            let _ = control.duplicate.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl Connected for Socket {
+    type ConnectInfo = SocketHandle;
+
+    fn connect_info(&self) -> SocketHandle {
+        self.handle()
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
