@@ -1,0 +1,198 @@
+//! A part: one portion of a shard's snapshot, as a safetensors file.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytemuck::Pod;
+use bytes::Bytes;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use super::{Damaged, Name, Part, checksum, file_in};
+use crate::kernels;
+use crate::model::Layout;
+use crate::shard::{Portion, Rows, Run, Store};
+
+/// The tensor bytes at which a part ends. With its last row and its header it stays under 64 MB.
+const PART_BYTES: usize = 32 << 20;
+
+pub(super) const EXTENSION: &str = ".safetensors";
+
+/// Drains the store's snapshot into part `number`, counted from 0. Gives `None` after the last.
+pub fn next_part(store: &Store, name: Name, number: u32) -> Result<Option<(Part, Bytes)>> {
+    next_part_within(store, name, number, PART_BYTES)
+}
+
+pub(super) fn next_part_within(
+    store: &Store,
+    name: Name,
+    number: u32,
+    budget: usize,
+) -> Result<Option<(Part, Bytes)>> {
+    let Some(portion) = store.drain(name, number, budget)? else {
+        return Ok(None);
+    };
+    let bytes = encode(store.layout(), &portion)?;
+    let shard = store.index();
+    let part = Part {
+        file: file_in(
+            name,
+            &format!("shard-{shard:03}-part-{number:04}{EXTENSION}"),
+        ),
+        size: bytes.len() as u64,
+        checksum: checksum(&bytes),
+    };
+    Ok(Some((part, bytes.into())))
+}
+
+/// Keeps what belongs to this shard, whichever shard of however many wrote the part.
+pub fn load_part(store: &Store, part: &Part, bytes: &[u8]) -> Result<()> {
+    verify(part, bytes)?;
+    store.load(&decode(store.layout(), part, bytes)?);
+    Ok(())
+}
+
+pub(super) fn verify(part: &Part, bytes: &[u8]) -> Result<(), Damaged> {
+    if bytes.len() as u64 != part.size {
+        let reason = format!("it has {} bytes instead of {}", bytes.len(), part.size);
+        return Err(Damaged::new(&part.file, reason));
+    }
+    if checksum(bytes) != part.checksum {
+        return Err(Damaged::new(&part.file, "its checksum does not match"));
+    }
+    Ok(())
+}
+
+fn encode(layout: &Layout, portion: &Portion) -> Result<Vec<u8>> {
+    let mut tensors = Vec::new();
+    for run in &portion.runs {
+        let variable = &layout.variables[run.variable];
+        let shape = vec![1 + variable.rule.slots(), run.len];
+        let tensor = finite_tensor(&variable.name, shape, &run.values)?;
+        tensors.push((format!("dense/{}/{}", variable.name, run.start), tensor));
+    }
+    for rows in &portion.rows {
+        let table = &layout.tables[rows.table];
+        let count = rows.ids.len();
+        let ids = TensorView::new(Dtype::U64, vec![count], bytemuck::cast_slice(&rows.ids))?;
+        tensors.push((format!("ids/{}", table.name), ids));
+        let shape = vec![count, 1 + table.rule.slots(), table.dim];
+        let tensor = finite_tensor(&table.name, shape, &rows.values)?;
+        tensors.push((format!("rows/{}", table.name), tensor));
+    }
+    Ok(safetensors::serialize(tensors, None)?)
+}
+
+fn finite_tensor<'a>(name: &str, shape: Vec<usize>, values: &'a [f32]) -> Result<TensorView<'a>> {
+    ensure!(
+        kernels::all_finite(values),
+        "{name} or its optimizer state holds NaN or infinity, so no checkpoint was saved; lower the learning rate or clip the gradients"
+    );
+    Ok(TensorView::new(
+        Dtype::F32,
+        shape,
+        bytemuck::cast_slice(values),
+    )?)
+}
+
+/// Checks every name and shape, so that the result fits `layout`.
+pub(super) fn decode<'a>(layout: &Layout, part: &Part, bytes: &'a [u8]) -> Result<Portion<'a>> {
+    let file = SafeTensors::deserialize(bytes).map_err(|error| Damaged::new(&part.file, error))?;
+    let mut names = file.names();
+    names.sort_unstable();
+    let mut portion = Portion::default();
+    for name in names {
+        decode_tensor(layout, &file, name, &mut portion)
+            .with_context(|| format!("tensor {name} in {} does not fit the model", part.file))?;
+    }
+    portion.runs.sort_by_key(|run| (run.variable, run.start));
+    portion.rows.sort_by_key(|rows| rows.table);
+    Ok(portion)
+}
+
+fn decode_tensor<'a>(
+    layout: &Layout,
+    file: &SafeTensors<'a>,
+    name: &str,
+    portion: &mut Portion<'a>,
+) -> Result<()> {
+    let tensor = file.tensor(name)?;
+    match name.split_once('/') {
+        Some(("dense", place)) => portion.runs.push(decode_run(layout, place, &tensor)?),
+        Some(("rows", table)) => {
+            let ids = file.tensor(&format!("ids/{table}"))?;
+            portion
+                .rows
+                .push(decode_rows(layout, table, &ids, &tensor)?);
+        }
+        Some(("ids", _)) => {}
+        _ => bail!("its name does not start with dense/, ids/ or rows/"),
+    }
+    Ok(())
+}
+
+fn decode_run<'a>(layout: &Layout, place: &str, tensor: &TensorView<'a>) -> Result<Run<'a>> {
+    let (name, start) = place.rsplit_once('/').context("its name has no position")?;
+    let start: usize = start.parse()?;
+    let number = layout
+        .variables
+        .iter()
+        .position(|variable| variable.name == name);
+    let number = number.with_context(|| format!("there is no variable {name}"))?;
+    let variable = &layout.variables[number];
+    let len = tensor.shape().last().copied().unwrap_or_default();
+    ensure!(
+        len > 0 && start.saturating_add(len) <= variable.len(),
+        "it has {len} elements from {start}, but {name} has {} in all",
+        variable.len()
+    );
+    Ok(Run {
+        variable: number,
+        start,
+        len,
+        values: values(tensor, Dtype::F32, &[1 + variable.rule.slots(), len])?,
+    })
+}
+
+fn decode_rows<'a>(
+    layout: &Layout,
+    name: &str,
+    ids: &TensorView<'a>,
+    rows: &TensorView<'a>,
+) -> Result<Rows<'a>> {
+    let number = layout.tables.iter().position(|table| table.name == name);
+    let number = number.with_context(|| format!("there is no table {name}"))?;
+    let table = &layout.tables[number];
+    let count = ids.shape().first().copied().unwrap_or_default();
+    Ok(Rows {
+        table: number,
+        ids: values(ids, Dtype::U64, &[count])?,
+        values: values(
+            rows,
+            Dtype::F32,
+            &[count, 1 + table.rule.slots(), table.dim],
+        )?,
+    })
+}
+
+/// Copies only if the bytes are not aligned.
+fn values<'a, T: Pod>(
+    tensor: &TensorView<'a>,
+    dtype: Dtype,
+    shape: &[usize],
+) -> Result<Cow<'a, [T]>> {
+    ensure!(
+        tensor.dtype() == dtype && tensor.shape() == shape,
+        "it is {:?} {:?} instead of {dtype:?} {shape:?}",
+        tensor.dtype(),
+        tensor.shape()
+    );
+    let bytes = tensor.data();
+    Ok(match bytemuck::try_cast_slice(bytes) {
+        Ok(values) => Cow::Borrowed(values),
+        Err(_) => bytes
+            .chunks_exact(size_of::<T>())
+            .map(bytemuck::pod_read_unaligned)
+            .collect(),
+    })
+}

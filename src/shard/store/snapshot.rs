@@ -1,0 +1,149 @@
+//! Reading a store as it was at one moment while training goes on, and loading what was read.
+
+use std::borrow::Cow;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Result, bail};
+
+use super::Store;
+use crate::protocol::Name;
+
+/// Consecutive elements of a dense variable.
+#[derive(Debug, PartialEq)]
+pub struct Run<'a> {
+    pub variable: usize,
+    pub start: usize,
+    pub len: usize,
+    /// `len` weights, then `len` values for each slot of optimizer state.
+    pub values: Cow<'a, [f32]>,
+}
+
+/// Rows of a table, in no particular order.
+#[derive(Debug, Default, PartialEq)]
+pub struct Rows<'a> {
+    pub table: usize,
+    pub ids: Cow<'a, [u64]>,
+    /// For each id its weights, then each slot of optimizer state.
+    pub values: Cow<'a, [f32]>,
+}
+
+/// A bounded piece of a snapshot.
+#[derive(Debug, Default, PartialEq)]
+pub struct Portion<'a> {
+    /// In the order of the flat vector.
+    pub runs: Vec<Run<'a>>,
+    pub rows: Vec<Rows<'a>>,
+}
+
+/// How far a snapshot has been read, and for whom.
+#[derive(Default)]
+pub(super) struct Cursor {
+    reader: Option<Name>,
+    portions: u32,
+    dense_stripes: usize,
+}
+
+/// The memory spent on keeping old values for the snapshot.
+#[derive(Default)]
+pub(super) struct CopiedBytes(AtomicUsize);
+
+impl CopiedBytes {
+    pub fn add(&self, copy: &[f32]) {
+        self.0.fetch_add(size_of_val(copy), Relaxed);
+    }
+
+    pub fn remove(&self, copy: &[f32]) {
+        self.0.fetch_sub(size_of_val(copy), Relaxed);
+    }
+}
+
+impl Store {
+    /// Starts a snapshot in place of any earlier one. No `apply` may be under way.
+    pub fn freeze(&self) {
+        self.set_frozen(true);
+    }
+
+    pub fn thaw(&self) {
+        self.set_frozen(false);
+    }
+
+    pub fn copied_bytes(&self) -> usize {
+        self.copied.0.load(Relaxed)
+    }
+
+    fn set_frozen(&self, frozen: bool) {
+        let mut snapshot = self.snapshot.lock();
+        *snapshot = frozen.then(Cursor::default);
+        for stripe in self.dense.stripes() {
+            stripe.set_frozen(frozen, &self.copied);
+        }
+        for table in &self.tables {
+            table.set_frozen(frozen, &self.copied);
+        }
+    }
+
+    /// Takes portion `number` of the snapshot, which passes `budget` bytes by less than one
+    /// stripe or row. Gives `None` after the last.
+    ///
+    /// A snapshot has one reader, who counts from 0. So a reader whose snapshot was dropped or
+    /// replaced gets an error, not an early end or pieces of another.
+    pub fn drain(
+        &self,
+        reader: Name,
+        number: u32,
+        mut budget: usize,
+    ) -> Result<Option<Portion<'static>>> {
+        let mut snapshot = self.snapshot.lock();
+        let cursor = match &mut *snapshot {
+            Some(cursor)
+                if cursor.portions == number && cursor.reader.is_none_or(|name| name == reader) =>
+            {
+                cursor
+            }
+            _ => bail!(
+                "the snapshot for checkpoint {reader} was dropped before part {number} was saved"
+            ),
+        };
+        cursor.reader = Some(reader);
+
+        let mut portion = Portion::default();
+        for stripe in &self.dense.stripes()[cursor.dense_stripes..] {
+            if budget == 0 {
+                break;
+            }
+            let run = stripe.drain(&self.copied);
+            budget = budget.saturating_sub(size_of_val(&*run.values));
+            portion.runs.push(run);
+            cursor.dense_stripes += 1;
+        }
+        for (table, source) in self.tables.iter().enumerate() {
+            let mut rows = Rows {
+                table,
+                ..Rows::default()
+            };
+            source.drain(&mut rows, &mut budget, &self.copied);
+            if !rows.ids.is_empty() {
+                portion.rows.push(rows);
+            }
+        }
+        if portion.runs.is_empty() && portion.rows.is_empty() {
+            return Ok(None);
+        }
+        cursor.portions += 1;
+        Ok(Some(portion))
+    }
+
+    /// Keeps what belongs to this shard. The portion must fit this store's layout, but may come
+    /// from any shard of any number.
+    pub fn load(&self, portion: &Portion) {
+        for run in &portion.runs {
+            self.dense.load(run);
+        }
+        for rows in &portion.rows {
+            let spec = &self.layout.tables[rows.table];
+            let values = rows.values.chunks_exact(spec.dim * (1 + spec.rule.slots()));
+            let saved = rows.ids.iter().copied().zip(values);
+            self.tables[rows.table].load(saved.filter(|&(id, _)| self.owns(id)));
+        }
+    }
+}

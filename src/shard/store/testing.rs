@@ -1,0 +1,154 @@
+//! A model split over several stores, and made-up gradients for it.
+
+use std::sync::Arc;
+
+use super::{Contribution, Pulled, Store, dense_range};
+use crate::job::InitSpec;
+use crate::kernels::Rng;
+use crate::model::{Init, Layout, Table, Variable, shard_of};
+use crate::optim::Rule;
+
+/// Made-up gradients use ids below this.
+pub const IDS: u64 = 3000;
+
+const SGD: Rule = Rule::Sgd { learning_rate: 0.5 };
+const ADAGRAD: Rule = Rule::Adagrad {
+    learning_rate: 0.1,
+    initial_accumulator: 0.1,
+    epsilon: 0.0,
+};
+const ADAM: Rule = Rule::Adam {
+    learning_rate: 0.01,
+    beta1: 0.9,
+    beta2: 0.999,
+    epsilon: 1e-8,
+};
+
+/// Variables and tables with every size of optimizer state. The first variable has `len` weights.
+pub fn layout(len: usize) -> Arc<Layout> {
+    let init = |seed| Init {
+        distribution: InitSpec::Uniform(1.0),
+        seed,
+    };
+    let variable = |name: &str, shape, offset: usize, rule| Variable {
+        name: name.into(),
+        shape,
+        offset,
+        init: init(offset as u64),
+        rule,
+    };
+    let table = |name: &str, dim: usize, rule| Table {
+        name: name.into(),
+        dim,
+        init: init(dim as u64),
+        rule,
+    };
+    Arc::new(Layout {
+        variables: vec![
+            variable("deep/kernel", vec![len], 0, ADAM),
+            variable("deep/bias", vec![2, 3], len, ADAGRAD),
+            variable("scale", vec![1], len + 6, SGD),
+        ],
+        tables: vec![
+            table("wide/city", 1, SGD),
+            table("deep/city", 43, ADAM),
+            table("word", 8, ADAGRAD),
+        ],
+    })
+}
+
+/// One batch's gradient for the whole model.
+pub struct Gradient {
+    pub weight: f32,
+    pub dense: Vec<f32>,
+    /// Per table. An id may come twice.
+    pub rows: Vec<Vec<(u64, Vec<f32>)>>,
+}
+
+impl Gradient {
+    pub fn random(layout: &Layout, seed: u64, weight: f32, rows: usize) -> Self {
+        let mut rng = Rng::new(seed);
+        let values = |rng: &mut Rng, len| (0..len).map(|_| rng.unit() - 0.5).collect();
+        let dense = values(&mut rng, layout.dense_len());
+        let mut table = |table: &Table| {
+            (0..rows)
+                .map(|_| (rng.next_u64() % IDS, values(&mut rng, table.dim)))
+                .collect()
+        };
+        Self {
+            weight,
+            dense,
+            rows: layout.tables.iter().map(&mut table).collect(),
+        }
+    }
+
+    fn rows_for(&self, index: usize, count: usize) -> Vec<(Vec<u64>, Vec<f32>)> {
+        let select = |rows: &Vec<(u64, Vec<f32>)>| {
+            let ours = rows.iter().filter(|(id, _)| shard_of(*id, count) == index);
+            (
+                ours.clone().map(|row| row.0).collect(),
+                ours.flat_map(|row| row.1.clone()).collect(),
+            )
+        };
+        self.rows.iter().map(select).collect()
+    }
+}
+
+pub struct Shards(pub Vec<Store>);
+
+impl Shards {
+    pub fn new(layout: &Arc<Layout>, count: usize) -> Self {
+        Self(
+            (0..count)
+                .map(|index| Store::new(layout.clone(), index, count))
+                .collect(),
+        )
+    }
+
+    pub fn apply(&self, t: u64, gradients: &[Gradient]) {
+        let count = self.0.len();
+        for (index, store) in self.0.iter().enumerate() {
+            let rows: Vec<_> = gradients
+                .iter()
+                .map(|gradient| gradient.rows_for(index, count))
+                .collect();
+            let mut parts = Vec::new();
+            for (gradient, rows) in gradients.iter().zip(&rows) {
+                let part = Contribution {
+                    weight: gradient.weight,
+                    dense: &gradient.dense[dense_range(gradient.dense.len(), index, count)],
+                    ids: rows.iter().map(|table| &table.0[..]).collect(),
+                    rows: rows.iter().map(|table| &table.1[..]).collect(),
+                };
+                store.check(&part).unwrap();
+                parts.push(part);
+            }
+            store.apply(t, &parts);
+        }
+    }
+
+    /// Makes step `t` with a gradient that depends only on `t`.
+    pub fn train(&self, t: u64, rows: usize) {
+        self.apply(t, &[Gradient::random(self.0[0].layout(), t, 1.0, rows)]);
+    }
+
+    /// The dense vector, and each table's rows for the ids below [`IDS`].
+    pub fn weights(&self) -> Pulled {
+        let ids: Vec<u64> = (0..IDS).collect();
+        let tables = &self.0[0].layout().tables;
+        let pull = |store: &Store| store.pull(&vec![&ids[..]; tables.len()], true);
+        let pulled: Vec<_> = self.0.iter().map(pull).collect();
+        let mut rows = vec![Vec::new(); tables.len()];
+        for (number, table) in tables.iter().enumerate() {
+            for &id in &ids {
+                let owner = &pulled[shard_of(id, self.0.len())];
+                rows[number]
+                    .extend_from_slice(&owner.rows[number][id as usize * table.dim..][..table.dim]);
+            }
+        }
+        Pulled {
+            dense: pulled.into_iter().flat_map(|shard| shard.dense).collect(),
+            rows,
+        }
+    }
+}
