@@ -23,7 +23,8 @@ pub struct ModelSpec {
     pub hidden: Option<Vec<usize>>,
     pub activation: Option<Activation>,
     pub dropout: Option<f64>,
-    /// The width of every embedding that `embeddings` does not name.
+    /// The width of every embedding that `embeddings` does not name. Left out: 16, and a feature
+    /// with few ids is one-hot.
     pub embedding_dim: Option<usize>,
     pub embeddings: BTreeMap<String, usize>,
     /// Whether `linear` has a bias.

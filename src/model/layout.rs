@@ -44,6 +44,12 @@ impl Layout {
     pub fn dense_len(&self) -> usize {
         self.variables.last().map_or(0, |last| last.range().end)
     }
+
+    /// Of the variables, then of the tables.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let variables = self.variables.iter().map(|variable| variable.name.as_str());
+        variables.chain(self.tables.iter().map(|table| table.name.as_str()))
+    }
 }
 
 impl Variable {

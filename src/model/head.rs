@@ -1,0 +1,306 @@
+//! Heads: a layer's values turned into a loss, its gradient, scores and predictions.
+
+use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::graph::Node;
+use super::layers::sigmoid;
+use super::metrics::Tally;
+use crate::data::{Batch, LabelSchema, Schema};
+use crate::job::{HeadKind, HeadSpec, RegressionLoss};
+use crate::kernels::flush;
+
+/// A confident, right answer has a gradient so small that the products behind it would be
+/// denormal, and slow. Below this it is zero.
+const MIN_GRADIENT: f32 = 1e-18;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub node: usize,
+    /// The values that it reads for each row.
+    pub width: usize,
+    weight: f32,
+    task: Task,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Task {
+    Regression(RegressionLoss, Target),
+    /// These two hold the names of the classes.
+    Binary(Vec<String>),
+    MultiClass(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Target {
+    Constant(f32),
+    Label,
+}
+
+/// The size that a preset gives its last layer.
+pub fn outputs_for(spec: &HeadSpec, schema: &Schema) -> usize {
+    match (kind_of(spec, schema, 1), &schema.label) {
+        (HeadKind::MultiClass, Some(LabelSchema::Classes(classes))) => classes.len().max(1),
+        _ => 1,
+    }
+}
+
+fn kind_of(spec: &HeadSpec, schema: &Schema, width: usize) -> HeadKind {
+    spec.kind.unwrap_or(match &schema.label {
+        _ if spec.loss.is_some() || spec.target.is_some() => HeadKind::Regression,
+        Some(LabelSchema::Classes(classes)) if classes.len() == 2 && width != 2 => HeadKind::Binary,
+        Some(LabelSchema::Classes(_)) => HeadKind::MultiClass,
+        Some(LabelSchema::Number) | None => HeadKind::Regression,
+    })
+}
+
+impl Target {
+    fn new(spec: &HeadSpec, schema: &Schema) -> Result<Self> {
+        Ok(match (spec.target, &schema.label) {
+            (Some(target), _) => Self::Constant(target),
+            (None, None) => {
+                bail!("the job has no label; give it data, or give the head a constant \"target\"")
+            }
+            (None, Some(LabelSchema::Number)) => Self::Label,
+            (None, Some(LabelSchema::Classes(_))) => bail!(
+                "it is a regression, but data.label.type is \"class\"; set that to \"number\", or \
+                 use a head of type \"binary\" or \"multi_class\""
+            ),
+        })
+    }
+
+    fn of_row(&self, batch: &Batch, row: usize) -> f32 {
+        match self {
+            Self::Constant(target) => *target,
+            Self::Label => batch.labels[row],
+        }
+    }
+}
+
+fn classes_of(schema: &Schema) -> Result<Vec<String>> {
+    match &schema.label {
+        Some(LabelSchema::Classes(classes)) if classes.len() >= 2 => Ok(classes.clone()),
+        Some(LabelSchema::Classes(classes)) => bail!(
+            "the label's only values are {classes:?}; train on rows of at least two classes, or \
+             list them in data.label.classes"
+        ),
+        Some(LabelSchema::Number) => bail!(
+            "it predicts classes, but data.label.type is \"number\"; set that to \"class\", or \
+             use a head of type \"regression\""
+        ),
+        None => bail!("it predicts classes, but the job has no label; give it data"),
+    }
+}
+
+impl Head {
+    pub fn new(spec: &HeadSpec, index: usize, node: &Node, schema: &Schema) -> Result<Self> {
+        let width = node.width();
+        let (task, needed) = match kind_of(spec, schema, width) {
+            HeadKind::Regression => {
+                let loss = spec.loss.unwrap_or(RegressionLoss::SquaredError);
+                let needed = if spec.target.is_some() { width } else { 1 };
+                (Task::Regression(loss, Target::new(spec, schema)?), needed)
+            }
+            HeadKind::Binary => {
+                let classes = classes_of(schema)?;
+                ensure!(
+                    classes.len() == 2,
+                    "it is binary, but the label has {} classes; use the type \"multi_class\"",
+                    classes.len()
+                );
+                (Task::Binary(classes), 1)
+            }
+            HeadKind::MultiClass => {
+                let classes = classes_of(schema)?;
+                let needed = classes.len();
+                (Task::MultiClass(classes), needed)
+            }
+        };
+        ensure!(
+            width == needed,
+            "it reads {:?}, of shape {:?}, but this label needs the shape [{needed}]; end with a \
+             dense layer with \"units\": {needed}",
+            node.name,
+            node.shape
+        );
+        Ok(Self {
+            node: index,
+            width,
+            weight: spec.weight.unwrap_or(1.0),
+            task,
+        })
+    }
+
+    pub fn kind(&self) -> HeadKind {
+        match self.task {
+            Task::Regression(..) => HeadKind::Regression,
+            Task::Binary(_) => HeadKind::Binary,
+            Task::MultiClass(_) => HeadKind::MultiClass,
+        }
+    }
+
+    /// The weighted loss summed over the rows. Adds the gradient of its *mean* to `gradient`.
+    pub fn loss(&self, outputs: &[f32], batch: &Batch, mut gradient: Option<&mut [f32]>) -> f64 {
+        let scale = self.weight / batch.rows as f32;
+        let mut sum = 0.0;
+        for (row, outputs) in outputs.chunks_exact(self.width).enumerate() {
+            let gradient = gradient
+                .as_deref_mut()
+                .map(|all| &mut all[row * self.width..][..self.width]);
+            let add = |slopes: &dyn Fn(usize) -> f32| {
+                for (at, gradient) in gradient.into_iter().flatten().enumerate() {
+                    *gradient += flush(slopes(at), MIN_GRADIENT) * scale;
+                }
+            };
+            sum += match &self.task {
+                Task::Regression(loss, target) => {
+                    let (target, share) = (target.of_row(batch, row), (self.width as f32).recip());
+                    add(&|at| regression_slope(*loss, outputs[at] - target) * share);
+                    mean_error(*loss, outputs, target)
+                }
+                Task::Binary(_) => {
+                    // The logit of the wrong class: this form keeps its precision in both tails.
+                    let sign = 1.0 - 2.0 * batch.labels[row];
+                    let wrong = sign * outputs[0];
+                    add(&|_| sign * sigmoid(wrong));
+                    f64::from(wrong.max(0.0) + libm::log1pf(libm::expf(-wrong.abs())))
+                }
+                Task::MultiClass(_) => {
+                    let (label, softmax) = (batch.labels[row] as usize, Softmax::new(outputs));
+                    add(&|at| softmax.probability(outputs[at]) - f32::from(at == label));
+                    f64::from(softmax.surprise(outputs[label]))
+                }
+            };
+        }
+        sum * f64::from(self.weight)
+    }
+
+    pub fn score(&self, outputs: &[f32], batch: &Batch, tally: &mut Tally) {
+        let rows = outputs.chunks_exact(self.width);
+        let labelled = rows.clone().zip(&batch.labels);
+        match &self.task {
+            Task::Regression(_, target) => {
+                let squared = |(row, outputs)| {
+                    mean_error(
+                        RegressionLoss::SquaredError,
+                        outputs,
+                        target.of_row(batch, row),
+                    )
+                };
+                tally.add_squared_error(rows.enumerate().map(squared).sum());
+            }
+            Task::Binary(_) | Task::MultiClass(_) => {
+                let correct = labelled
+                    .clone()
+                    .filter(|&(outputs, &label)| class_of(outputs) == label as usize);
+                tally.add_correct(correct.count());
+                if self.width <= 2 {
+                    tally.add_ranked(labelled.map(|(outputs, &label)| match *outputs {
+                        [negative, positive] => (positive - negative, label == 1.0),
+                        _ => (outputs[0], label == 1.0),
+                    }));
+                }
+            }
+        }
+    }
+
+    pub fn columns(&self) -> Vec<String> {
+        let mut columns = vec!["prediction".to_string()];
+        match &self.task {
+            Task::Regression(..) => {
+                columns.extend((1..self.width).map(|at| format!("prediction_{at}")))
+            }
+            Task::Binary(_) => columns.push("probability".to_string()),
+            Task::MultiClass(classes) => {
+                columns.extend(classes.iter().map(|class| format!("probability_{class}")));
+            }
+        }
+        columns
+    }
+
+    /// Appends one row's cells.
+    pub fn predict(&self, outputs: &[f32], cells: &mut Vec<String>) {
+        match &self.task {
+            Task::Regression(..) => cells.extend(outputs.iter().map(|&output| cell(output))),
+            Task::Binary(classes) => {
+                cells.extend([
+                    classes[class_of(outputs)].clone(),
+                    cell(sigmoid(outputs[0])),
+                ]);
+            }
+            Task::MultiClass(classes) => {
+                let softmax = Softmax::new(outputs);
+                cells.push(classes[class_of(outputs)].clone());
+                cells.extend(
+                    outputs
+                        .iter()
+                        .map(|&logit| cell(softmax.probability(logit))),
+                );
+            }
+        }
+    }
+}
+
+/// The shortest text that reads back as `value`, with an exponent only to save a run of zeros.
+fn cell(value: f32) -> String {
+    match value.abs() {
+        0.0 => "0".to_string(),
+        ..1e-6 => format!("{value:e}"),
+        _ => value.to_string(),
+    }
+}
+
+/// The likeliest class, or the first of several.
+fn class_of(logits: &[f32]) -> usize {
+    match logits {
+        [logit] => usize::from(*logit > 0.0),
+        _ => (1..logits.len()).fold(
+            0,
+            |best, at| if logits[at] > logits[best] { at } else { best },
+        ),
+    }
+}
+
+fn mean_error(loss: RegressionLoss, outputs: &[f32], target: f32) -> f64 {
+    let errors = outputs
+        .iter()
+        .map(|&output| f64::from(output) - f64::from(target));
+    let sum: f64 = match loss {
+        RegressionLoss::SquaredError => errors.map(|error| error * error).sum(),
+        RegressionLoss::AbsoluteError => errors.map(f64::abs).sum(),
+    };
+    sum / outputs.len() as f64
+}
+
+fn regression_slope(loss: RegressionLoss, error: f32) -> f32 {
+    match loss {
+        RegressionLoss::SquaredError => 2.0 * error,
+        RegressionLoss::AbsoluteError if error == 0.0 => 0.0,
+        RegressionLoss::AbsoluteError => error.signum(),
+    }
+}
+
+/// Works relative to the largest logit, so that nothing overflows.
+struct Softmax {
+    largest: f32,
+    total: f32,
+}
+
+impl Softmax {
+    fn new(logits: &[f32]) -> Self {
+        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let total = logits.iter().map(|logit| libm::expf(logit - largest)).sum();
+        Self { largest, total }
+    }
+
+    fn probability(&self, logit: f32) -> f32 {
+        libm::expf(logit - self.largest) / self.total
+    }
+
+    /// Minus the logarithm of the probability.
+    fn surprise(&self, logit: f32) -> f32 {
+        libm::logf(self.total) + (self.largest - logit)
+    }
+}
