@@ -12,6 +12,8 @@ mod lookup;
 mod metrics;
 mod pass;
 mod preset;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, ensure};
 

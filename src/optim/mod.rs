@@ -4,3 +4,6 @@ mod rule;
 mod update;
 
 pub use rule::Rule;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,139 @@
+use super::*;
+
+fn random(len: usize, seed: u64) -> Vec<f32> {
+    let mut rng = Rng::new(seed);
+    (0..len).map(|_| rng.unit() - 0.5).collect()
+}
+
+/// Shapes that reach each of gemm's paths: vectors, tiny, ragged, deep, and shared among threads.
+const SHAPES: [(usize, usize, usize); 8] = [
+    (1, 1, 1),
+    (1, 70, 33),
+    (37, 2, 19),
+    (40, 66, 1),
+    (7, 9, 5),
+    (67, 1301, 131),
+    (128, 784, 512),
+    (1001, 67, 97),
+];
+
+/// Every way to transpose the two sides, added to a random start.
+fn products(
+    (rows, depth, columns): (usize, usize, usize),
+    mut each: impl FnMut(&[f32], &dyn Fn(usize) -> f64),
+) {
+    let (left, right) = (random(rows * depth, 1), random(depth * columns, 2));
+    let start = random(rows * columns, 3);
+    for left in [matrix(&left, depth), matrix(&left, rows).reversed_axes()] {
+        for right in [
+            matrix(&right, columns),
+            matrix(&right, depth).reversed_axes(),
+        ] {
+            for accumulate in [false, true] {
+                let mut out = start.clone();
+                product(&mut out, left, right, accumulate);
+                each(&out, &|at| {
+                    let term = |k| {
+                        f64::from(left[[at / columns, k]]) * f64::from(right[[k, at % columns]])
+                    };
+                    (0..depth).map(term).sum::<f64>() + f64::from(start[at]) * f64::from(accumulate)
+                });
+            }
+        }
+    }
+}
+
+#[test]
+fn products_match_plain_sums() {
+    for shape in SHAPES {
+        products(shape, |out, expected| {
+            for at in (0..out.len()).rev().step_by(1 + out.len() / 997) {
+                assert!(
+                    (f64::from(out[at]) - expected(at)).abs() < 1e-4,
+                    "{shape:?} at {at}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn products_have_the_same_bits_on_any_threads() {
+    let bits = || {
+        let mut bits = Vec::new();
+        for shape in SHAPES {
+            products(shape, |out, _| {
+                bits.extend(out.iter().map(|value| value.to_bits()))
+            });
+        }
+        bits
+    };
+    let alone = bits();
+    for threads in [1, 2, 5] {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build()
+            .unwrap();
+        assert_eq!(
+            pool.install(|| threads::threads_for(128 * 784 * 512)),
+            threads
+        );
+        assert!(pool.install(bits) == alone, "{threads} threads");
+    }
+}
+
+#[test]
+fn vector_loops_match_scalar_arithmetic() {
+    for len in [0, 1, 15, 16, 17, 203] {
+        let (x, y) = (random(len, 1), random(len, 2));
+        let mut out = vec![f32::NAN; len];
+        scale_into(&mut out, &x, 0.3);
+        add_scaled(&mut out, &y, -1.7);
+        let expected: Vec<f32> = x.iter().zip(&y).map(|(x, y)| x * 0.3 + y * -1.7).collect();
+        assert_eq!(out, expected);
+    }
+}
+
+#[test]
+fn a_value_that_is_not_finite_is_found_anywhere() {
+    assert!(all_finite(&[]) && all_finite(&[f32::MAX, f32::MIN, -0.0, 1e-45]));
+    for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        for at in 0..150 {
+            let mut values = random(150, 1);
+            values[at] = bad;
+            assert!(!all_finite(&values), "{bad} at {at}");
+        }
+    }
+}
+
+/// The generator's well-known first outputs from a state of zero.
+#[test]
+fn the_generator_is_splitmix64() {
+    let mut rng = Rng::new(0);
+    assert_eq!(rng.next_u64(), 0xe220_a839_7b1d_cdaf);
+    assert_eq!(rng.next_u64(), 0x6e78_9e6a_a1b9_65f4);
+}
+
+#[test]
+fn small_pairs_mix_to_distinct_values() {
+    let mixed = (0..200).flat_map(|a| (0..200).map(move |b| mix(a, b)));
+    assert_eq!(
+        mixed.collect::<std::collections::BTreeSet<_>>().len(),
+        200 * 200
+    );
+}
+
+#[test]
+fn every_order_is_about_equally_likely() {
+    let mut counts = std::collections::BTreeMap::new();
+    for seed in 0..24_000 {
+        let mut items = [0, 1, 2, 3];
+        shuffle(&mut items, seed);
+        *counts.entry(items).or_insert(0) += 1;
+    }
+    assert_eq!(counts.len(), 24);
+    assert!(
+        counts.values().all(|count| (870..1130).contains(count)),
+        "{counts:?}"
+    );
+}

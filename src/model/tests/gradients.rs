@@ -1,0 +1,150 @@
+//! Every layer and loss against central finite differences.
+
+use super::*;
+
+const NUDGE: f32 = 2e-3;
+
+/// Compares the gradient of every weight. A weight whose nudge crosses a kink (of ReLU or of the
+/// absolute error) has unequal slopes on its two sides, and its gradient must lie between them.
+#[track_caller]
+fn check(model: Value, schema: &Schema) {
+    let mut trainer = Trainer::new(build(model.clone(), schema));
+    let batch = random_batch(schema, 7, 1);
+    let lookup = trainer.model.lookup(&batch, 3);
+    let mut pulled = trainer.pull(&lookup);
+    let mut rng = Rng::new(2);
+    pulled
+        .iter_mut()
+        .flatten()
+        .for_each(|weight| *weight = 1.4 * rng.unit() - 0.7);
+    let mut run = |pulled: &[Vec<f32>]| {
+        // Stale values must not show through.
+        let Gradients { dense, rows } = &mut trainer.gradients;
+        rows.iter_mut()
+            .chain([dense])
+            .for_each(|part| part.fill(f32::NAN));
+        let pass = with_weights(pulled, |weights| {
+            trainer.model.gradients(
+                &mut trainer.workspace,
+                &batch,
+                &lookup,
+                weights,
+                5,
+                &mut trainer.gradients,
+            )
+        });
+        let Gradients { dense, rows } = trainer.gradients.clone();
+        (pass.loss, [vec![dense], rows].concat())
+    };
+    run(&pulled);
+    let (loss, gradients) = run(&pulled);
+    let noise = 2e-4 * loss.max(1.0);
+    let (mut smooth, mut kinked) = (0, 0);
+    for (part, gradients) in gradients.iter().enumerate() {
+        assert_eq!(gradients.len(), pulled[part].len());
+        for (at, &gradient) in gradients.iter().enumerate() {
+            let [below, above] = [-NUDGE, NUDGE].map(|nudge| {
+                let mut nudged = pulled.clone();
+                nudged[part][at] += nudge;
+                (run(&nudged).0 - loss) / nudge
+            });
+            if (gradient - (below + above) / 2.0).abs() <= noise + 1e-3 * gradient.abs() {
+                smooth += usize::from(gradient.abs() > 10.0 * noise);
+                continue;
+            }
+            kinked += 1;
+            let between = below.min(above) - noise..=below.max(above) + noise;
+            assert!(
+                between.contains(&gradient),
+                "{model}: weight {part}/{at} has {gradient}, not {between:?}"
+            );
+        }
+    }
+    assert!(
+        smooth > 0 && kinked * 10 <= smooth,
+        "{model}: {smooth} smooth, {kinked} at kinks"
+    );
+}
+
+/// `layers` come after a trained `stem` of shape [2, 3, 3], so a gradient must pass through them.
+#[track_caller]
+fn check_layers(layers: Value) {
+    let mut all = vec![json!({"name": "stem", "type": "dense", "inputs": ["image"], "units": 3})];
+    all.extend(layers.as_array().unwrap().iter().cloned());
+    all.push(json!({"name": "flat", "type": "flatten"}));
+    all.push(json!({"name": "out", "type": "dense", "units": 3}));
+    check(json!({"layers": all}), &mixed(classes(3)));
+}
+
+#[test]
+fn dense_with_each_activation() {
+    for activation in ["linear", "relu", "sigmoid", "tanh"] {
+        for bias in [true, false] {
+            check_layers(
+                json!([{"name": "x", "type": "dense", "units": 5, "activation": activation, "bias": bias}]),
+            );
+        }
+    }
+}
+
+#[test]
+fn activations_and_dropout() {
+    for kind in ["relu", "sigmoid", "tanh"] {
+        check_layers(json!([{"name": "x", "type": kind}]));
+    }
+    check_layers(json!([{"name": "x", "type": "dropout", "rate": 0.4}]));
+}
+
+#[test]
+fn variables_and_layers_that_feed_several_others() {
+    check_layers(json!([
+        {"name": "v", "type": "variable", "shape": [2, 3, 3]},
+        {"name": "branch", "type": "dense", "inputs": ["stem"], "units": 3, "activation": "tanh"},
+        {"name": "other", "type": "dense", "inputs": ["stem"], "units": 3},
+        {"name": "sum", "type": "add", "inputs": ["stem", "v", "branch", "other", "v"]},
+        {"name": "both", "type": "concat", "inputs": ["sum", "image", "stem", "sum"]},
+    ]));
+}
+
+#[test]
+fn embeddings_and_one_hot() {
+    check_layers(json!([
+        {"name": "pixels", "type": "flatten"},
+        {"name": "again", "type": "flatten"},
+        {"name": "sum", "type": "embedding", "inputs": ["tags"], "dim": 3},
+        {"name": "mean", "type": "embedding", "inputs": ["tags"], "dim": 1, "combiner": "mean"},
+        {"name": "city", "type": "one_hot", "inputs": ["city"]},
+        {"name": "all", "type": "concat", "inputs": ["again", "age", "sum", "mean", "city", "pixels"]},
+    ]));
+}
+
+#[test]
+fn each_preset_with_each_loss() {
+    for preset in [
+        json!({"preset": "linear"}),
+        json!({"preset": "mlp", "hidden": [6, 4], "dropout": 0.2, "embeddings": {"tags": 2}}),
+        json!({"preset": "wide_and_deep", "hidden": [5], "embedding_dim": 2}),
+    ] {
+        for (head, label) in [
+            (json!({}), LabelSchema::Number),
+            (json!({"loss": "absolute_error"}), LabelSchema::Number),
+            (json!({}), classes(2)),
+            (json!({"type": "multi_class"}), classes(2)),
+            (json!({}), classes(4)),
+        ] {
+            let mut model = preset.clone();
+            model["heads"] = json!([head]);
+            check(model, &mixed(label));
+        }
+    }
+}
+
+#[test]
+fn several_weighted_heads() {
+    let model = json!({"hidden": [4], "activation": "tanh", "embedding_dim": 2, "heads": [
+        {"weight": 0.5},
+        {"target": 0.3, "weight": 2},
+        {"input": "hidden_1", "target": -1, "loss": "absolute_error"},
+    ]});
+    check(model, &mixed(classes(3)));
+}

@@ -1,0 +1,136 @@
+//! Whole training runs: known answers, and equal bits on any threads and shards.
+
+use super::*;
+
+#[test]
+fn the_toy_job_ends_at_its_known_answer() {
+    let job = Job::from_json(include_str!("../../../configs/toy.json")).unwrap();
+    let mut trainer = Trainer::new(Model::build(&job, &Schema::default()).unwrap());
+    let batch = Batch::without_data();
+    let passes: Vec<_> = (0..job.train.max_steps.unwrap())
+        .map(|_| trainer.step(&batch))
+        .collect();
+    assert_eq!(
+        passes[0],
+        Pass {
+            loss: 1e4,
+            watched: vec![("a+b".into(), vec![0.0; 2])]
+        }
+    );
+    for &sum in &trainer.evaluate(&batch).watched()[0].1 {
+        assert_near(sum.into(), 18.128562, 2e-5);
+    }
+}
+
+#[test]
+fn each_visit_of_a_row_can_add_exactly_one() {
+    let model = json!({"preset": "linear", "bias": false, "heads": [{"loss": "absolute_error"}]});
+    let schema = schema([categorical("id", Some(1_000_000))], LabelSchema::Number);
+    let optimizer = json!({"type": "sgd", "learning_rate": 1});
+    let mut trainer = Trainer::new(try_build(model, optimizer, &schema).unwrap());
+    let row = |id| Batch {
+        rows: 1,
+        inputs: vec![Input::Categorical {
+            offsets: vec![0, 1],
+            ids: vec![id],
+        }],
+        labels: vec![1e6],
+    };
+    for id in [9, 999_999, 9, 9] {
+        trainer.step(&row(id));
+    }
+    assert_eq!(
+        [9, 999_999, 0].map(|id| trainer.predict(&row(id)).concat()),
+        [["3"], ["1"], ["0"]]
+    );
+}
+
+#[test]
+fn hidden_layers_learn_what_a_linear_model_cannot() {
+    let schema = schema([dense("point", &[2])], classes(2));
+    let exclusive_or = |seed| {
+        let mut batch = random_batch(&schema, 256, seed);
+        let Input::Dense(points) = &batch.inputs[0] else {
+            unreachable!()
+        };
+        batch.labels = points
+            .chunks(2)
+            .map(|point| f32::from(point[0] * point[1] > 0.0))
+            .collect();
+        batch
+    };
+    for (model, expected) in [
+        (json!({"hidden": [16]}), 0.95..1.01),
+        (json!({"preset": "linear"}), 0.3..0.7),
+    ] {
+        let mut trainer =
+            Trainer::new(try_build(model, json!({"learning_rate": 0.03}), &schema).unwrap());
+        for seed in 1..300 {
+            trainer.step(&exclusive_or(seed));
+        }
+        let accuracy = trainer.metrics(&exclusive_or(0)).accuracy.unwrap();
+        assert!(expected.contains(&accuracy), "{accuracy}");
+    }
+}
+
+#[test]
+fn threads_and_shards_never_change_a_bit() {
+    let mut schema = mixed(classes(10));
+    schema.inputs.push(dense("pixels", &[28, 28, 1]));
+    let train = |threads, shards| {
+        let model = json!({"preset": "wide_and_deep", "hidden": [301, 130], "dropout": 0.1});
+        let optimizer = json!({"groups": [{"variables": "wide/*", "type": "ftrl"}]});
+        let mut trainer = Trainer::new(try_build(model, optimizer, &schema).unwrap());
+        trainer.shards = shards;
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build()
+            .unwrap();
+        for (seed, rows) in [(1, 128), (2, 131), (3, 1), (4, 37)] {
+            pool.install(|| trainer.step(&random_batch(&schema, rows, seed)));
+        }
+        let rows = trainer.tables.iter().flat_map(BTreeMap::values);
+        trainer
+            .variables
+            .iter()
+            .chain(rows)
+            .flatten()
+            .map(|value| value.to_bits())
+            .collect::<Vec<_>>()
+    };
+    let alone = train(1, 1);
+    for (threads, shards) in [(2, 1), (5, 1), (1, 2), (2, 3), (5, 64)] {
+        assert!(
+            train(threads, shards) == alone,
+            "{threads} threads, {shards} shards"
+        );
+    }
+}
+
+#[test]
+fn a_lookup_gives_each_shard_its_own_ids_once() {
+    let schema = schema([categorical("id", Some(3000))], classes(2));
+    let batch = random_batch(&schema, 5000, 1);
+    let Input::Categorical { ids, .. } = &batch.inputs[0] else {
+        unreachable!()
+    };
+    let mut distinct = ids.clone();
+    distinct.sort_unstable();
+    distinct.dedup();
+    for shards in [1, 2, 7] {
+        let lookup = build(json!({}), &schema).lookup(&batch, shards);
+        let mut found = Vec::new();
+        for shard in 0..shards {
+            let own = &lookup.ids[0][lookup.range(0, shard)];
+            assert!(own.iter().all(|&id| shard_of(id, shards) == shard));
+            assert_near(
+                (own.len() * shards) as f64 / distinct.len() as f64,
+                1.0,
+                0.2,
+            );
+            found.extend_from_slice(own);
+        }
+        found.sort_unstable();
+        assert_eq!(found, distinct);
+    }
+}

@@ -1,0 +1,255 @@
+use serde_json::{Value, json};
+
+use super::Rule;
+use crate::job::OptimizerSpec;
+use crate::kernels::Rng;
+
+fn spec(section: Value) -> anyhow::Result<OptimizerSpec> {
+    let spec: OptimizerSpec = serde_json::from_value(section)?;
+    spec.validate().map(|()| spec)
+}
+
+fn rule(section: Value) -> Rule {
+    Rule::for_variable(&spec(section).unwrap(), "w")
+}
+
+fn initial_state(rule: &Rule, len: usize) -> Vec<f32> {
+    (0..rule.slots())
+        .flat_map(|slot| vec![rule.initial_slot(slot); len])
+        .collect()
+}
+
+fn rules() -> Vec<Rule> {
+    let ftrl = json!({"type": "ftrl", "l1": 0.02, "l2": 0.3, "l2_shrinkage": 0.1, "beta": 1});
+    let mut any_power = ftrl.clone();
+    any_power["learning_rate_power"] = json!(-0.7);
+    let adam =
+        json!({"type": "adam", "learning_rate": 0.1, "beta1": 0.8, "beta2": 0.95, "epsilon": 0.01});
+    let adagrad = json!({"type": "adagrad", "initial_accumulator": 0, "epsilon": 0.01});
+    [json!({"type": "sgd"}), adagrad, adam, ftrl, any_power]
+        .map(rule)
+        .into()
+}
+
+/// a and b start at zero and the loss is mean((a + b − 100)²). The answers for a + b were computed
+/// in 64 bits, and TensorFlow 2.22 gives the last three within 1e-5.
+#[test]
+fn optimizers_give_their_known_answers() {
+    for (section, steps, expected) in [
+        (
+            json!({"type": "sgd", "learning_rate": 1e-4}),
+            1000,
+            18.128562,
+        ),
+        (
+            json!({"type": "adagrad", "learning_rate": 1}),
+            20,
+            14.724724,
+        ),
+        (json!({"type": "adam", "learning_rate": 1}), 20, 38.793222),
+        (
+            json!({"type": "ftrl", "learning_rate": 1, "l1": 10, "l2": 1}),
+            20,
+            14.396034,
+        ),
+        // From zero and without penalties, FTRL is Adagrad.
+        (json!({"type": "ftrl", "learning_rate": 1}), 20, 14.724724),
+    ] {
+        let rule = rule(section);
+        let (mut weights, mut state) = ([0.0; 2], initial_state(&rule, 2));
+        for step in 1..=steps {
+            let gradient = [weights[0] + weights[1] - 100.0; 2];
+            rule.at_step(step)
+                .apply(&mut weights, &mut state, &gradient);
+        }
+        let sum = f64::from(weights[0] + weights[1]);
+        assert!((sum / expected - 1.0).abs() < 1e-5, "{rule:?} gave {sum}");
+    }
+}
+
+/// The formulas of `docs/models.md`, as written there, in 64 bits.
+fn plain_step(rule: Rule, t: i32, w: f64, [a, b]: [f64; 2], g: f64) -> (f64, [f64; 2]) {
+    match rule {
+        Rule::Sgd { learning_rate } => (w - learning_rate * g, [a, b]),
+        Rule::Adagrad {
+            learning_rate,
+            epsilon,
+            ..
+        } => {
+            let n = a + g * g;
+            (w - learning_rate * g / (n + epsilon).sqrt(), [n, b])
+        }
+        Rule::Adam {
+            learning_rate,
+            beta1,
+            beta2,
+            epsilon,
+        } => {
+            let (m, v) = (
+                beta1 * a + (1.0 - beta1) * g,
+                beta2 * b + (1.0 - beta2) * g * g,
+            );
+            let rate = learning_rate * (1.0 - beta2.powi(t)).sqrt() / (1.0 - beta1.powi(t));
+            (w - rate * m / (v.sqrt() + epsilon), [m, v])
+        }
+        Rule::Ftrl {
+            learning_rate,
+            l1,
+            l2,
+            l2_shrinkage,
+            beta,
+            learning_rate_power,
+            ..
+        } => {
+            let (n, p) = (a + g * g, -learning_rate_power);
+            let z = b + g + 2.0 * l2_shrinkage * w - (n.powf(p) - a.powf(p)) * w / learning_rate;
+            (
+                (z.clamp(-l1, l1) - z) / ((n.powf(p) + beta) / learning_rate + 2.0 * l2),
+                [n, z],
+            )
+        }
+    }
+}
+
+#[test]
+fn every_setting_follows_the_plain_formula() {
+    let mut rng = Rng::new(1);
+    for rule in rules() {
+        let (mut weights, mut state) = ([0.4], initial_state(&rule, 1));
+        let mut plain = (0.4, [0, 1].map(|slot| f64::from(rule.initial_slot(slot))));
+        for step in 1..=50 {
+            let gradient = rng.unit() - 0.4;
+            rule.at_step(step as u64)
+                .apply(&mut weights, &mut state, &[gradient]);
+            plain = plain_step(rule, step, plain.0, plain.1, gradient.into());
+            assert!(
+                (f64::from(weights[0]) - plain.0).abs() < 1e-5,
+                "{rule:?} at step {step}"
+            );
+        }
+    }
+}
+
+#[test]
+fn slices_rows_and_single_weights_give_the_same_bits() {
+    const LEN: usize = 16 * 19 * 3;
+    let mut rng = Rng::new(2);
+    let mut draw = |_| (rng.unit() - 0.5) * 10f32.powi(-(rng.below(25) as i32));
+    let start: Vec<f32> = (0..LEN).map(&mut draw).collect();
+    let gradients: Vec<f32> = (0..3 * LEN).map(&mut draw).collect();
+    for rule in rules() {
+        let train = |dim: usize, as_rows: bool| -> Vec<u32> {
+            let with_state = |weights: &[f32]| [weights, &initial_state(&rule, dim)].concat();
+            let mut rows: Vec<Vec<f32>> = start.chunks(dim).map(with_state).collect();
+            for (step, gradient) in (1..).zip(gradients.chunks(LEN)) {
+                let pairs = rows
+                    .iter_mut()
+                    .map(|row| &mut row[..])
+                    .zip(gradient.chunks(dim));
+                if as_rows {
+                    rule.at_step(step).apply_rows(dim, pairs);
+                    continue;
+                }
+                for (row, gradient) in pairs {
+                    let (weights, state) = row.split_at_mut(dim);
+                    rule.at_step(step).apply(weights, state, gradient);
+                }
+            }
+            rows.iter()
+                .flat_map(|row| &row[..dim])
+                .map(|weight| weight.to_bits())
+                .collect()
+        };
+        let whole = train(LEN, false);
+        for dim in [1, 3, 8, 16, 19, 57] {
+            assert!(train(dim, false) == whole, "{rule:?} in slices of {dim}");
+            assert!(train(dim, true) == whole, "{rule:?} in rows of {dim}");
+        }
+    }
+}
+
+#[test]
+fn decaying_state_reaches_zero_without_becoming_denormal() {
+    let rule = rule(json!({"type": "adam", "beta2": 0.9}));
+    let (mut weights, mut state) = ([1.0], [1.0, 1.0]);
+    for step in 1..1000 {
+        rule.at_step(step).apply(&mut weights, &mut state, &[0.0]);
+        assert!(!state.iter().any(|value| value.is_subnormal()));
+    }
+    assert_eq!(state, [0.0, 0.0]);
+}
+
+#[test]
+fn a_nan_gradient_is_never_hidden() {
+    for rule in rules() {
+        let mut weights = [0.5];
+        rule.at_step(1)
+            .apply(&mut weights, &mut initial_state(&rule, 1), &[f32::NAN]);
+        assert!(weights[0].is_nan(), "{rule:?}");
+    }
+}
+
+#[test]
+fn the_first_matching_group_decides() {
+    let spec = spec(
+        json!({"type": "adagrad", "learning_rate": 0.2, "epsilon": 0.5, "groups": [
+            {"variables": "wide/bias", "learning_rate": 0.7},
+            {"variables": "wide/*", "type": "sgd"},
+        ]}),
+    )
+    .unwrap();
+    let adagrad = |learning_rate| Rule::Adagrad {
+        learning_rate,
+        initial_accumulator: 0.1,
+        epsilon: 0.5,
+    };
+    assert_eq!(Rule::for_variable(&spec, "deep/output/bias"), adagrad(0.2));
+    assert_eq!(Rule::for_variable(&spec, "wide/bias"), adagrad(0.7));
+    assert_eq!(
+        Rule::for_variable(&spec, "wide/embedding/age"),
+        Rule::Sgd {
+            learning_rate: 0.01
+        }
+    );
+}
+
+#[test]
+fn bad_settings_name_their_key() {
+    for (section, expected) in [
+        (
+            json!({"learning_rate": -1}),
+            "optimizer.learning_rate is -1.0; use 0 or more",
+        ),
+        (json!({"learning_rate": 1e300}), "fits 32 bits"),
+        (json!({"beta2": 1}), "optimizer.beta2 is 1.0"),
+        (json!({"epsilon": 0}), "optimizer.epsilon is 0.0"),
+        (
+            json!({"type": "sgd", "l1": 1}),
+            "optimizer.l1 does not apply to the optimizer \"sgd\"",
+        ),
+        (
+            json!({"type": "ftrl", "learning_rate": 0}),
+            "optimizer.learning_rate is 0.0",
+        ),
+        (
+            json!({"type": "adagrad", "initial_accumulator": 0}),
+            "optimizer.initial_accumulator",
+        ),
+        (json!({"variables": "a"}), "only applies to a group"),
+        (
+            json!({"groups": [{"type": "sgd"}]}),
+            "optimizer.groups[0].variables is missing",
+        ),
+        (
+            json!({"groups": [{"variables": "a["}]}),
+            "optimizer.groups[0].variables is \"a[\"",
+        ),
+        (
+            json!({"groups": [{"variables": "a", "l1": 1}]}),
+            "optimizer.groups[0].l1 does not apply",
+        ),
+    ] {
+        let message = spec(section).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
