@@ -104,15 +104,6 @@ impl OptimizerSpec {
         self.complete(group.unwrap_or(&Self::default()))
     }
 
-    /// A copy without the learning rates, which a resumed job may change.
-    pub fn without_rates(&self) -> Self {
-        Self {
-            learning_rate: None,
-            groups: self.groups.iter().map(Self::without_rates).collect(),
-            ..self.clone()
-        }
-    }
-
     fn complete(&self, group: &Self) -> Self {
         if group.kind.is_some() {
             return group.clone();

@@ -9,7 +9,7 @@ use super::preset;
 use crate::data::{InputKind, Schema};
 use crate::job::{
     Activation, Combiner, HeadSpec, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH, ModelSpec,
-    OptimizerSpec,
+    OptimizerSpec, suggest,
 };
 use crate::kernels::mix_name;
 use crate::optim::Rule;
@@ -67,18 +67,7 @@ pub fn graph(
 /// Says that `name` is not `role`, and what is.
 pub fn unknown_name<'a>(name: &str, role: &str, known: impl Iterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.collect();
-    let nearest = known
-        .iter()
-        .map(|known| (strsim::damerau_levenshtein(name, known), known))
-        .min();
-    let advice = match nearest {
-        None => "there is none".to_string(),
-        Some((distance, nearest)) if distance <= name.len().div_ceil(3) => {
-            format!("did you mean {nearest:?}?")
-        }
-        Some(_) => format!("use one of {}", list(&known)),
-    };
-    format!("{name:?}, which is not {role}; {advice}")
+    format!("{name:?}, which is not {role}; {}", suggest(name, &known))
 }
 
 fn list(names: &[&str]) -> String {
