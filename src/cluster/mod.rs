@@ -96,3 +96,8 @@ impl Cluster {
 fn variable(env: Env, name: &str) -> Option<String> {
     env(name).filter(|value| !value.trim().is_empty())
 }
+
+/// The real environment. Bytes that are not UTF-8 stay visible, so they are reported.
+pub fn process_env(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().into_owned())
+}

@@ -165,3 +165,18 @@ fn mistakes_name_the_value_at_fault() {
         );
     }
 }
+
+#[test]
+fn the_example_clusters_resolve() {
+    let pattern = concat!(env!("CARGO_MANIFEST_DIR"), "/configs/clusters/*.json");
+    let files: Vec<_> = glob::glob(pattern).unwrap().map(Result::unwrap).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        let args = ClusterArgs {
+            cluster: Some(file),
+            job_name: Some("worker".to_owned()),
+            ..ClusterArgs::default()
+        };
+        assert!(resolve(&args, &|_| None).unwrap().address.is_some());
+    }
+}

@@ -3,6 +3,7 @@
 mod local;
 #[cfg(test)]
 mod memory;
+mod new_run;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use bytes::Bytes;
 pub use local::Local;
 #[cfg(test)]
 pub use memory::Memory;
+pub use new_run::new_run_dir;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
