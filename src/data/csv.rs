@@ -1,0 +1,187 @@
+//! CSV and TSV records, each with the line and the offset at which it starts.
+
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use csv_core::ReadRecordResult;
+
+use super::record::{MAX_RECORD_BYTES, Place, Record};
+use super::unpack::Bytes;
+use crate::job::{DataSpec, Format};
+
+/// Reads start small, for tiny files and single blocks, and double up to the larger size.
+const READ_BYTES: Range<usize> = 8 << 10..256 << 10;
+const QUOTE_ADVICE: &str = "close it, or set data.quotes to false if quotes are ordinary text";
+
+#[derive(Clone, Copy)]
+pub(super) struct Dialect {
+    pub delimiter: u8,
+    quotes: bool,
+    comment: Option<u8>,
+}
+
+impl Dialect {
+    pub fn of(data: &DataSpec, path: &Path) -> Self {
+        let name = path.to_string_lossy().to_lowercase();
+        let name = name.trim_end_matches(".gz");
+        let has_tabs = match data.format {
+            Some(format) => format == Format::Tsv,
+            None => name.ends_with(".tsv") || name.ends_with(".tab"),
+        };
+        let usual = if has_tabs { '\t' } else { ',' };
+        Self {
+            delimiter: data.delimiter.unwrap_or(usual) as u8,
+            quotes: data.quotes,
+            comment: data.comment.map(|mark| mark as u8),
+        }
+    }
+}
+
+pub(super) struct CsvReader {
+    input: Bytes,
+    dialect: Dialect,
+    core: csv_core::Reader,
+    buffer: Vec<u8>,
+    /// The first byte of `buffer` that no record has taken, and its place in the file.
+    at: usize,
+    place: Place,
+    after_carriage_return: bool,
+    read_bytes: usize,
+    ended: bool,
+    ends: Vec<usize>,
+}
+
+impl CsvReader {
+    pub fn new(input: Bytes, dialect: Dialect, place: Place) -> Self {
+        let mut core = csv_core::ReaderBuilder::new();
+        core.delimiter(dialect.delimiter).quoting(dialect.quotes);
+        Self {
+            input,
+            dialect,
+            core: core.build(),
+            buffer: Vec::new(),
+            at: 0,
+            place,
+            after_carriage_return: false,
+            read_bytes: READ_BYTES.start,
+            ended: false,
+            ends: Vec::new(),
+        }
+    }
+
+    /// Reads the next record, with the blanks around its fields removed. False at the end.
+    pub fn read(&mut self, record: &mut Record) -> Result<bool> {
+        if !self.skip_to_record()? {
+            return Ok(false);
+        }
+        record.place = self.place;
+        let (line, lines_before) = (self.place.line, self.core.line());
+        let (mut taken, mut written, mut fields) = (0, 0, 0);
+        loop {
+            ensure!(
+                taken <= MAX_RECORD_BYTES,
+                "line {line} starts a row longer than {} MiB; if a quote is open there, {QUOTE_ADVICE}",
+                MAX_RECORD_BYTES >> 20
+            );
+            if self.at + taken == self.buffer.len() && !self.fill()? {
+                bail!("line {line} opens a quote that never closes; {QUOTE_ADVICE}");
+            }
+            let (result, bytes_in, bytes_out, ends) = self.core.read_record(
+                &self.buffer[self.at + taken..],
+                &mut record.bytes[written..],
+                &mut self.ends[fields..],
+            );
+            taken += bytes_in;
+            written += bytes_out;
+            fields += ends;
+            match result {
+                ReadRecordResult::InputEmpty => {}
+                ReadRecordResult::OutputFull => record.bytes.resize(2 * written + 256, 0),
+                ReadRecordResult::OutputEndsFull => self.ends.resize(2 * fields + 32, 0),
+                ReadRecordResult::Record | ReadRecordResult::End => break,
+            }
+        }
+        let raw = &self.buffer[self.at..self.at + taken];
+        self.after_carriage_return = raw.ends_with(b"\r");
+        let lines = self.core.line() - lines_before + u64::from(self.after_carriage_return);
+        ensure!(
+            lines <= 1 || quotes_enclose_fields(raw, self.dialect.delimiter),
+            "line {line} has a stray quote that would swallow the rows up to line {}; {QUOTE_ADVICE}",
+            line + lines - 1
+        );
+        self.place.line += lines;
+        self.advance(taken);
+        self.cut_fields(record, fields);
+        Ok(true)
+    }
+
+    fn cut_fields(&self, record: &mut Record, count: usize) {
+        record.fields.clear();
+        let mut start = 0;
+        for &end in &self.ends[..count] {
+            let padded = &record.bytes[start..end];
+            let blanks = padded.len() - padded.trim_ascii_start().len();
+            let text = padded.trim_ascii();
+            let mut field = start + blanks..start + blanks + text.len();
+            // The parser does not take a quote after a blank for one, as in `a, "b"`.
+            if blanks > 0 && self.dialect.quotes && matches!(text, [b'"', .., b'"']) {
+                field = field.start + 1..field.end - 1;
+            }
+            record.fields.push(field);
+            start = end;
+        }
+    }
+
+    /// Passes over blank lines and comments here, so that a record's place is its own.
+    fn skip_to_record(&mut self) -> Result<bool> {
+        let mut in_comment = false;
+        while self.at < self.buffer.len() || self.fill()? {
+            let byte = self.buffer[self.at];
+            match byte {
+                b'\n' | b'\r' => {
+                    self.place.line += u64::from(byte == b'\r' || !self.after_carriage_return);
+                    in_comment = false;
+                }
+                _ if in_comment || Some(byte) == self.dialect.comment => in_comment = true,
+                _ => return Ok(true),
+            }
+            self.after_carriage_return = byte == b'\r';
+            self.advance(1);
+        }
+        Ok(false)
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.at += bytes;
+        self.place.offset += bytes as u64;
+    }
+
+    /// Adds to the buffer, keeping the record in progress. False when nothing is left.
+    fn fill(&mut self) -> Result<bool> {
+        if self.ended {
+            return Ok(false);
+        }
+        self.buffer.drain(..self.at);
+        self.at = 0;
+        self.buffer.reserve(self.read_bytes);
+        let mut chunk = (&mut self.input).take(self.read_bytes as u64);
+        if chunk.read_to_end(&mut self.buffer)? < self.read_bytes {
+            // This ends the last row, unless it has an open quote.
+            self.buffer.push(b'\n');
+            self.ended = true;
+        }
+        self.read_bytes = (2 * self.read_bytes).min(READ_BYTES.end);
+        Ok(true)
+    }
+}
+
+/// Whether every quote opens or closes a whole field, or is doubled. The parser is more lenient,
+/// and would join all the rows between two stray quotes into one.
+fn quotes_enclose_fields(raw: &[u8], delimiter: u8) -> bool {
+    let outside = raw.split(|&byte| byte == b'"').step_by(2).skip(1);
+    outside
+        .filter_map(|text| text.trim_ascii_end().first())
+        .all(|&next| next == delimiter)
+}

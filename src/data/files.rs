@@ -1,0 +1,257 @@
+//! Finds the files that a job's paths, folders and globs stand for.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{data_of, idx};
+use crate::job::{DataSpec, Job};
+
+const MAX_FILES: usize = 100_000;
+/// Deeper folders are taken for a loop of links.
+const MAX_DEPTH: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    Train,
+    Eval,
+}
+
+impl Split {
+    pub(super) const ALL: [Split; 2] = [Split::Train, Split::Eval];
+
+    pub(super) fn patterns(self, data: &DataSpec) -> &[String] {
+        match self {
+            Self::Train => &data.train,
+            Self::Eval => &data.eval,
+        }
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Train => "data.train",
+            Self::Eval => "data.eval",
+        })
+    }
+}
+
+/// A file as every machine knows it, wherever its copy lies.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileName {
+    pub split: Split,
+    /// Which of the split's paths found it.
+    pub entry: usize,
+    /// Its path below that folder, or below the fixed part of that glob.
+    pub name: String,
+    pub size: u64,
+}
+
+/// A file on this machine.
+pub(super) struct Found {
+    pub path: PathBuf,
+    pub name: String,
+    pub size: u64,
+}
+
+/// The training files and then the evaluation files, each in a fixed order.
+pub fn list_files(job: &Job, root: &Path) -> Result<Vec<FileName>> {
+    let files = find_all(job, root)?;
+    Ok(files.into_iter().map(|(name, _)| name).collect())
+}
+
+pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)>> {
+    let Some(data) = &job.data else {
+        return Ok(Vec::new());
+    };
+    let mut files = Vec::new();
+    for split in Split::ALL {
+        let mut seen = BTreeSet::new();
+        for (entry, pattern) in split.patterns(data).iter().enumerate() {
+            let found = find_under(job, root, pattern).with_context(|| split.to_string())?;
+            for Found { path, name, size } in found {
+                let shown = path.display();
+                ensure!(
+                    path.is_file(),
+                    "{split}: {shown} is a pipe or a device, which cannot be read twice; save it to a file"
+                );
+                ensure!(
+                    seen.insert(path.canonicalize().with_context(|| shown.to_string())?),
+                    "{split} reaches {shown} twice, so its rows would count twice; list it once"
+                );
+                files.push((
+                    FileName {
+                        split,
+                        entry,
+                        name,
+                        size,
+                    },
+                    path,
+                ));
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// Where a listed file lies on this machine, without listing its neighbours again.
+pub(super) fn locate(job: &Job, root: &Path, file: &FileName) -> Result<PathBuf> {
+    let FileName { split, name, .. } = file;
+    let pattern = split.patterns(data_of(job)?).get(file.entry);
+    let pattern = pattern.with_context(|| format!("{split} does not list {name}"))?;
+    let below = |place: PathBuf| match place.metadata() {
+        Ok(about) if about.is_dir() => Some(place.join(name)),
+        Ok(_) => Some(place),
+        Err(_) => split_glob(&place).map(|(base, _)| base.join(name)),
+    };
+    places(root, pattern)
+        .filter_map(below)
+        .find(|path| path.is_file())
+        .with_context(|| {
+            format!(
+                "{split}: cannot find {name} at {}; copy it there, or say where it is with --data_root",
+                root.join(pattern).display()
+            )
+        })
+}
+
+/// The path as written, then what is left under the root as its leading folders are dropped.
+/// So a root may mirror the job's tree or hold just the files.
+fn places<'a>(root: &'a Path, pattern: &'a str) -> impl Iterator<Item = PathBuf> + 'a {
+    let parts: Vec<Component> = Path::new(pattern).components().collect();
+    let shorter = (1..parts.len()).filter_map(move |dropped| {
+        let rest = &parts[dropped..];
+        matches!(rest[0], Component::Normal(_)).then(|| root.join(PathBuf::from_iter(rest)))
+    });
+    std::iter::once(root.join(pattern)).chain(shorter)
+}
+
+fn find_under(job: &Job, root: &Path, pattern: &str) -> Result<Vec<Found>> {
+    let written = root.join(pattern);
+    for place in places(root, pattern) {
+        let found = find(job, &place)?;
+        if !found.is_empty() {
+            if place != written {
+                tracing::info!(
+                    "{} is not there; reading {}",
+                    written.display(),
+                    place.display()
+                );
+            }
+            return Ok(found);
+        }
+    }
+    bail!(
+        "{}, nor is there a match under {}; check the path, or say where the data is with --data_root",
+        nothing_at(&written),
+        root.display()
+    )
+}
+
+pub(super) fn nothing_at(place: &Path) -> String {
+    let shown = place.display();
+    match place.metadata() {
+        Ok(_) => format!("the folder {shown} has no data files"),
+        Err(_) if split_glob(place).is_some() => format!("no file matches {shown}"),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            format!("{shown} does not exist")
+        }
+        Err(error) => format!("{shown} cannot be reached ({error})"),
+    }
+}
+
+/// The file, the folder's files or the glob's matches at `place`, sorted by name.
+pub(super) fn find(job: &Job, place: &Path) -> Result<Vec<Found>> {
+    let mut found = Vec::new();
+    match (place.metadata(), split_glob(place)) {
+        (Ok(about), _) if about.is_dir() => walk(place, place, 0, &mut found)?,
+        (Ok(_), _) => {
+            walk(place.parent().unwrap_or(place), place, 0, &mut found)?;
+            return Ok(found);
+        }
+        (Err(_), Some((base, rest))) => expand(&base, &rest, &mut found)?,
+        (Err(_), None) => {}
+    }
+    if idx::applies(job) {
+        found.retain(|file| !idx::is_labels_file(&file.path));
+    }
+    found.sort_by(|a, b| a.name.cmp(&b.name));
+    // `**` matches a folder and also the files in it.
+    found.dedup_by(|a, b| a.name == b.name);
+    Ok(found)
+}
+
+/// Cuts a glob before its first wildcard. A folder that exists is no wildcard, whatever its name.
+fn split_glob(place: &Path) -> Option<(PathBuf, PathBuf)> {
+    let mut base = PathBuf::new();
+    for part in place.components() {
+        let is_wild = part.as_os_str().to_string_lossy().contains(['*', '?', '[']);
+        if is_wild && !base.join(part).exists() {
+            let rest = place.strip_prefix(&base).ok()?.to_owned();
+            return Some((base, rest));
+        }
+        base.push(part);
+    }
+    None
+}
+
+fn expand(base: &Path, rest: &Path, found: &mut Vec<Found>) -> Result<()> {
+    let base = std::path::absolute(Path::new(".").join(base))?;
+    let fixed = glob::Pattern::escape(&base.to_string_lossy());
+    let pattern = Path::new(&fixed).join(rest);
+    let matches = glob::glob(&pattern.to_string_lossy())
+        .with_context(|| format!("{} is not a valid glob", rest.display()))?;
+    let wants_hidden = has_hidden_part(rest);
+    for path in matches {
+        let path = path?;
+        if wants_hidden || !has_hidden_part(path.strip_prefix(&base)?) {
+            walk(&base, &path, 0, found)?;
+        }
+    }
+    Ok(())
+}
+
+/// Hidden files, and the markers and work folders that Spark and Hadoop leave, such as `_SUCCESS`.
+fn has_hidden_part(path: &Path) -> bool {
+    path.components().any(|part| match part {
+        Component::Normal(name) => matches!(name.as_encoded_bytes(), [b'.' | b'_', ..]),
+        _ => false,
+    })
+}
+
+fn walk(base: &Path, path: &Path, depth: usize, found: &mut Vec<Found>) -> Result<()> {
+    let shown = path.display();
+    let unreadable = || format!("cannot read {shown}");
+    let about = path.metadata().with_context(unreadable)?;
+    if about.is_dir() {
+        ensure!(
+            depth < MAX_DEPTH,
+            "{shown} is more than {MAX_DEPTH} folders deep; look for a link to a parent folder"
+        );
+        for entry in path.read_dir().with_context(unreadable)? {
+            let entry = entry.with_context(unreadable)?;
+            if !has_hidden_part(Path::new(&entry.file_name())) {
+                walk(base, &entry.path(), depth + 1, found)?;
+            }
+        }
+        return Ok(());
+    }
+    ensure!(
+        found.len() < MAX_FILES,
+        "{} has more than {MAX_FILES} files; join them into fewer",
+        base.display()
+    );
+    let name = path.strip_prefix(base)?.to_str();
+    let name = name.with_context(|| format!("the name of {shown} is not UTF-8; rename it"))?;
+    found.push(Found {
+        path: path.to_owned(),
+        name: name.to_owned(),
+        size: about.len(),
+    });
+    Ok(())
+}

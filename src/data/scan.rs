@@ -1,0 +1,229 @@
+//! The survey of one file: its rows, blocks and column statistics.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::blocks::Blocks;
+use super::data_of;
+use super::files::{self, FileName, Split};
+use super::fingerprint::Fingerprint;
+use super::parse::{Labels, Numbering, Value};
+use super::reader::{BadRows, Row, RowReader};
+use crate::job::{FeatureSpec, FeatureType, Job, MAX_CLASSES};
+
+/// A surveyed vocabulary travels to every worker and into the model's folder.
+const MAX_VOCABULARY: usize = 100_000;
+const MAX_VOCABULARY_BYTES: usize = 16 << 20;
+
+/// What training needs to know about a file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SurveyedFile {
+    pub name: FileName,
+    pub fingerprint: Fingerprint,
+    pub blocks: Blocks,
+    pub bad_rows: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileSurvey {
+    pub(super) file: SurveyedFile,
+    pub(super) first_bad_row: Option<String>,
+    pub(super) image_shape: Vec<usize>,
+    /// One for each of the parser's values but the label. Empty in an evaluation file.
+    pub(super) columns: Vec<Column>,
+    /// Each class with the line where it first appears, in that order.
+    pub(super) classes: Vec<(String, u64)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Column {
+    pub moments: Moments,
+    /// Sorted. Only for a vocabulary that the job leaves open.
+    pub values: Vec<String>,
+}
+
+/// Welford's running mean and sum of squared distances, which stay exact far from zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Moments {
+    count: u64,
+    pub mean: f64,
+    squares: f64,
+}
+
+impl Moments {
+    fn add(&mut self, number: f64) {
+        self.count += 1;
+        let distance = number - self.mean;
+        self.mean += distance / self.count as f64;
+        self.squares += distance * (number - self.mean);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        if other.count == 0 {
+            return;
+        }
+        let share = other.count as f64 / (self.count + other.count) as f64;
+        let distance = other.mean - self.mean;
+        self.squares += other.squares + distance * distance * self.count as f64 * share;
+        self.mean += distance * share;
+        self.count += other.count;
+    }
+
+    pub fn deviation(&self) -> f64 {
+        (self.squares / self.count.max(1) as f64).sqrt()
+    }
+}
+
+/// The feature behind each of the parser's values.
+pub(super) fn feature_of_each_column(job: &Job) -> impl Iterator<Item = &FeatureSpec> {
+    let features = job.features.iter();
+    features.flat_map(|feature| std::iter::repeat_n(feature, feature.sources().len()))
+}
+
+pub(super) fn check_vocabulary(feature: &FeatureSpec, values: usize, bytes: usize) -> Result<()> {
+    ensure!(
+        values <= MAX_VOCABULARY && bytes <= MAX_VOCABULARY_BYTES,
+        "the feature {:?} has more than {MAX_VOCABULARY} different values or {} MiB of them; give it the type \"hashed\"",
+        feature.name,
+        MAX_VOCABULARY_BYTES >> 20
+    );
+    Ok(())
+}
+
+pub(super) fn check_classes(classes: usize, bytes: usize) -> Result<()> {
+    ensure!(
+        classes <= MAX_CLASSES && bytes <= MAX_VOCABULARY_BYTES,
+        "the label has more than {MAX_CLASSES} classes or {} MiB of them; to predict a quantity, set data.label.type to \"number\"",
+        MAX_VOCABULARY_BYTES >> 20
+    );
+    Ok(())
+}
+
+/// The different texts of one column, each with its first line.
+#[derive(Default)]
+struct Distinct {
+    lines: Numbering,
+    bytes: usize,
+}
+
+impl Distinct {
+    /// True if the text is new.
+    fn add(&mut self, text: &[u8], line: u64) -> bool {
+        let is_new = !self.lines.contains_key(text);
+        if is_new {
+            self.lines.insert(text.into(), line);
+            self.bytes += text.len();
+        }
+        is_new
+    }
+
+    fn sorted(self) -> Vec<(String, u64)> {
+        let entry = |(text, line): (Box<[u8]>, u64)| (String::from_utf8_lossy(&text).into(), line);
+        let mut entries: Vec<_> = self.lines.into_iter().map(entry).collect();
+        entries.sort();
+        entries
+    }
+}
+
+/// The statistics of the rows read so far.
+struct Measures<'a> {
+    columns: Vec<(&'a FeatureSpec, Moments, Distinct)>,
+    classes: Distinct,
+}
+
+impl Measures<'_> {
+    fn add(&mut self, reader: &RowReader) -> Result<()> {
+        let (bytes, line) = (&reader.record.bytes, reader.record.place.line);
+        for ((feature, moments, distinct), value) in self.columns.iter_mut().zip(&reader.values) {
+            match (feature.kind, value) {
+                (FeatureType::Numeric, Value::Number(number)) => moments.add(*number),
+                (FeatureType::Vocabulary, Value::Bytes(text))
+                    if feature.values.is_none() && distinct.add(&bytes[text.clone()], line) =>
+                {
+                    check_vocabulary(feature, distinct.lines.len(), distinct.bytes)?;
+                }
+                _ => {}
+            }
+        }
+        if let Some(Value::Bytes(class)) = reader.values.last()
+            && self.classes.add(&bytes[class.clone()], line)
+        {
+            check_classes(self.classes.lines.len(), self.classes.bytes)?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads one file from start to end. Fails as soon as it alone has too many bad rows.
+pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey> {
+    let data = data_of(job)?;
+    let path = files::locate(job, root, name)?;
+    check_size(&path, name.size)?;
+    let fingerprint = Fingerprint::of(&path, name.size)?;
+    let mut reader = RowReader::open(job, &path, Labels::Read(data.label.classes.as_deref()))?;
+    let mut measures = Measures {
+        columns: feature_of_each_column(job)
+            .filter(|_| name.split == Split::Train)
+            .map(|feature| (feature, Moments::default(), Distinct::default()))
+            .collect(),
+        classes: Distinct::default(),
+    };
+    let mut blocks = Blocks::new();
+    let mut bad_rows = BadRows::allowing(data.max_bad_rows);
+    let mut first_bad_row = None;
+    loop {
+        match reader.next_row()? {
+            Row::Good => {
+                blocks.add(&reader.record);
+                measures.add(&reader).with_context(|| reader.position())?;
+            }
+            Row::Bad(problem) => {
+                bad_rows.skip(&problem)?;
+                first_bad_row.get_or_insert(problem);
+            }
+            Row::Empty => {}
+            Row::End => break,
+        }
+    }
+    check_size(&path, name.size)?;
+    let column = |(_, moments, distinct): (_, _, Distinct)| Column {
+        moments,
+        values: distinct
+            .sorted()
+            .into_iter()
+            .map(|(value, _)| value)
+            .collect(),
+    };
+    let mut classes = measures.classes.sorted();
+    classes.sort_by_key(|(_, line)| *line);
+    Ok(FileSurvey {
+        file: SurveyedFile {
+            name: name.clone(),
+            fingerprint,
+            blocks,
+            bad_rows: bad_rows.count,
+        },
+        first_bad_row,
+        image_shape: reader.image_shape().to_vec(),
+        columns: measures.columns.into_iter().map(column).collect(),
+        classes,
+    })
+}
+
+pub(super) fn check_size(path: &Path, expected: u64) -> Result<()> {
+    let shown = path.display();
+    let size = path
+        .metadata()
+        .with_context(|| format!("cannot read {shown}"))?
+        .len();
+    ensure!(
+        size == expected,
+        "{shown} has {size} bytes, but had {expected} when the job first saw it; {CHANGED_ADVICE}"
+    );
+    Ok(())
+}
+
+pub(super) const CHANGED_ADVICE: &str =
+    "give every machine the same files, or train on the new data in another model_dir";

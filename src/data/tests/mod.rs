@@ -1,0 +1,1 @@
+//! Tests of the data layer through its public functions.
