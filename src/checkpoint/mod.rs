@@ -6,6 +6,7 @@ mod digest;
 mod manifest;
 mod model_dir;
 mod part;
+mod record;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ pub use claim::Claim;
 pub use manifest::Manifest;
 pub use model_dir::ModelDir;
 pub use part::{load_part, next_part};
+pub use record::Record;
 
 /// The version of `job.json`, manifests and parts that this program writes.
 pub const FORMAT: u32 = 1;

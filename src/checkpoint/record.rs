@@ -1,0 +1,70 @@
+//! `job.json`: the job that a `model_dir` belongs to.
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT, Manifest, ModelDir, refuse_newer_format};
+use crate::data::Survey;
+use crate::job::Job;
+use crate::shard::Store;
+
+const RECORD: &str = "job.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    pub job_id: String,
+    /// With `train.mode` and `train.batches_per_step` filled in.
+    pub job: Job,
+    pub survey: Survey,
+    /// Where the leader looked for the job's relative data paths.
+    pub data_root: String,
+}
+
+impl Record {
+    pub fn new(job_id: String, job: Job, survey: Survey, data_root: String) -> Self {
+        Self {
+            format: FORMAT,
+            job_id,
+            job,
+            survey,
+            data_root,
+        }
+    }
+}
+
+impl ModelDir {
+    pub fn record(&self) -> Result<Option<Record>> {
+        let Some(bytes) = self.read(RECORD)? else {
+            return Ok(None);
+        };
+        let path = self.path(RECORD);
+        let advice = || {
+            format!(
+                "{path} is not a job record as gradwell writes it; restore it or choose another --model_dir"
+            )
+        };
+        let document = serde_json::from_slice(&bytes).with_context(advice)?;
+        refuse_newer_format(&path, &document)?;
+        serde_json::from_slice(&bytes)
+            .map(Some)
+            .with_context(advice)
+    }
+
+    /// Replaces the record atomically.
+    pub fn put_record(&self, record: &Record) -> Result<()> {
+        self.replace(RECORD, &serde_json::to_vec_pretty(record)?)
+    }
+
+    /// The job and its newest undamaged checkpoint, loaded as a single shard.
+    pub fn open_model(&self) -> Result<(Record, Manifest, Store)> {
+        let place = self.describe();
+        let record = self.record()?.with_context(|| {
+            format!("{place} has no {RECORD}; give the --model_dir that a job was trained with")
+        })?;
+        let (manifest, store) = self.load_latest()?.with_context(|| {
+            format!("{place} has no usable checkpoint; train until one is saved, or restore the folder from a backup")
+        })?;
+        Ok((record, manifest, store))
+    }
+}
