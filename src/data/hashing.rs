@@ -4,9 +4,10 @@
 use murmur3::murmur3_32_of_slice;
 
 /// The prime and the multiplier of each half of a cross. `2 * prime * multiplier` is below 2^63.
+/// Each prime leaves 2 when divided by 3, so cubing maps different numbers to different ones.
 const LANES: [(u64, u64); 2] = [
-    (2_147_483_647, 1_583_458_089),
-    (2_147_483_629, 1_327_217_885),
+    (2_147_483_579, 1_583_458_089),
+    (2_147_483_543, 1_327_217_885),
 ];
 
 /// A 63-bit key from two MurmurHash3 x86-32 values, with the seeds 0 and 1.
@@ -23,7 +24,9 @@ impl Cross {
     pub fn with(self, id: u64) -> Self {
         Self([0, 1].map(|lane| {
             let (prime, multiplier) = LANES[lane];
-            (self.0[lane] + id % prime + 1) * multiplier % prime
+            let mixed = (self.0[lane] + id % prime + 1) * multiplier % prime;
+            // Without the cube, small ids would form a lattice that crowds some table sizes.
+            mixed * mixed % prime * mixed % prime
         }))
     }
 

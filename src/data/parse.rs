@@ -115,6 +115,11 @@ impl Parser {
                 self.width
             ));
         }
+        let mut named = self.cells.iter().chain(&self.label);
+        // One column alone may hold its own name by chance.
+        if named.clone().count() > 1 && named.all(|cell| cell.holds_own_name(record)) {
+            return Err("the header line appears again".into());
+        }
         values.clear();
         for cell in &self.cells {
             values.push(self.value(cell, record, record.fields[cell.field].clone())?);
@@ -127,9 +132,6 @@ impl Parser {
 
     fn label(&self, cell: &Cell, record: &Record) -> Result<Value, String> {
         let text = record.field(cell.field);
-        if text == cell.column.as_bytes() && self.cells.iter().all(|c| c.holds_own_name(record)) {
-            return Err("the header line appears again".into());
-        }
         let mut range = record.fields[cell.field].clone();
         if text.ends_with(self.label_suffix.as_bytes()) {
             range.end -= self.label_suffix.len();

@@ -8,6 +8,8 @@ mod model;
 mod optimizer;
 mod ranges;
 mod set;
+#[cfg(test)]
+mod tests;
 mod train;
 
 use std::fs::File;
