@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use compare::Difference;
-pub use data::{DataSpec, Format, LabelSpec, LabelType, MAX_CLASSES};
+pub use data::{DataSpec, Format, LabelType, MAX_CLASSES};
 pub use features::{FeatureSpec, FeatureType, MAX_IDS};
 pub use json::suggest;
 pub use model::{
