@@ -10,6 +10,13 @@ mod model;
 mod optim;
 mod plan;
 mod protocol;
+mod report;
 mod rpc;
 mod shard;
 mod storage;
+
+pub use cli::main;
+
+/// Tensors are allocated and freed at every step; the system allocator would map them anew.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -1,1 +1,165 @@
-//! cli
+//! Parses the command line, runs it and turns the outcome into an exit code.
+
+mod eval;
+mod flags;
+mod inspect;
+mod launch;
+mod predict;
+mod train;
+mod trained;
+mod whoami;
+
+use std::ffi::OsString;
+use std::process::{self, ExitCode};
+use std::{env, io, panic};
+
+use anyhow::Result;
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::report::logging;
+use flags::LogFlags;
+
+const DONE: u8 = 0;
+const FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+const PEER_AWAY: u8 = 138;
+const TERMINATED: u8 = 143;
+
+const AFTER_HELP: &str = "\
+Examples:
+  gradwell --config configs/census.json                            train in one process
+  gradwell launch --ps 1 --workers 2 --config configs/census.json  train on a local cluster
+  gradwell --job_name ps                                           be one process of a cluster
+
+Flags take _ or -. Exit codes: 0 done; 1 training failed; 2 bad job, cluster, secret or data;
+138 a peer stayed away, so try again; 143 stopped by SIGTERM.";
+
+/// Trains a model on one machine or many. With no command, takes the role that TF_CONFIG or the
+/// cluster flags give this process, and runs it.
+#[derive(Parser)]
+#[command(name = "gradwell", version, after_help = AFTER_HELP)]
+#[command(args_conflicts_with_subcommands = true, args_override_self = true)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    train: train::Args,
+    #[command(flatten)]
+    log: LogFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train on a whole cluster on this machine, on free ports
+    Launch(launch::Args),
+    /// Print this process's role as JSON; connects to nothing
+    Whoami(whoami::Args),
+    /// Print a trained model's metrics as JSON
+    Eval(eval::Args),
+    /// Print a trained model's prediction for each row, as CSV
+    Predict(predict::Args),
+    /// Print what the latest checkpoint holds, as JSON
+    Inspect(inspect::Args),
+}
+
+pub fn main() -> ExitCode {
+    exit_on_panic();
+    let line = parse(env::args_os()).unwrap_or_else(|error| error.exit());
+    logging::init(line.log.log_format, line.log.log_level);
+    ExitCode::from(run(line).unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        BAD_INPUT
+    }))
+}
+
+fn run(line: CommandLine) -> Result<u8> {
+    let outcome = match line.command {
+        None => return train::run(line.train, &line.log),
+        Some(Command::Launch(args)) => return launch::run(&args, &line.log),
+        Some(Command::Whoami(args)) => whoami::run(&args),
+        Some(Command::Eval(args)) => eval::run(args),
+        Some(Command::Predict(args)) => predict::run(args),
+        Some(Command::Inspect(args)) => inspect::run(args),
+    };
+    match outcome {
+        Err(error) if !is_closed_pipe(&error) => Err(error),
+        _ => Ok(DONE),
+    }
+}
+
+/// As in `gradwell predict ... | head`, where the reader has all it wants.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let mut causes = error.chain().filter_map(|e| e.downcast_ref::<io::Error>());
+    causes.any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// A panic on any thread ends the process, so that no peer waits for a half-dead one.
+fn exit_on_panic() {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        print(info);
+        process::exit(FAILED.into());
+    }));
+}
+
+fn parse(
+    words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> clap::error::Result<CommandLine> {
+    let command = CommandLine::command()
+        .mut_args(spell_both_ways)
+        .mut_subcommands(|subcommand| subcommand.mut_args(spell_both_ways));
+    CommandLine::from_arg_matches(&command.try_get_matches_from(words)?)
+}
+
+/// Shows a flag with underscores, as TensorFlow's users know it, and accepts dashes too.
+fn spell_both_ways(arg: Arg) -> Arg {
+    let Some(long) = arg.get_long().filter(|long| long.contains(['-', '_'])) else {
+        return arg;
+    };
+    // clap wants names that live as long as the process.
+    let underscores: &str = long.replace('-', "_").leak();
+    let dashes: &str = long.replace('_', "-").leak();
+    arg.long(underscores).alias(None).alias(dashes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse_line(line: &str) -> clap::error::Result<CommandLine> {
+        parse(line.split(' '))
+    }
+
+    #[test]
+    fn flags_take_underscores_or_dashes_and_values_keep_theirs() {
+        for line in [
+            "gradwell --model_dir a_b-c --task_index 1 --log_level debug",
+            "gradwell --model-dir=a_b-c --task-index=1 --log-level=debug",
+        ] {
+            let parsed = parse_line(line).unwrap();
+            assert_eq!(parsed.train.job.model_dir.unwrap().to_str(), Some("a_b-c"));
+            assert_eq!(parsed.train.cluster.task_index.as_deref(), Some("1"));
+            assert_eq!(parsed.log.log_level, logging::Level::Debug);
+        }
+    }
+
+    #[test]
+    fn log_flags_reach_every_command() {
+        let parsed = parse_line("gradwell launch --max-restarts 1 --log-format json").unwrap();
+        assert_eq!(parsed.log.log_format, logging::Format::Json);
+    }
+
+    #[test]
+    fn mistaken_flags_exit_2() {
+        for line in [
+            "gradwell --confg a",
+            "gradwell --threads 0",
+            "gradwell --config a launch",
+            "gradwell launch --chief --coordinator",
+            "gradwell --join a:1 --ps_hosts b:1",
+        ] {
+            let code = parse_line(line).err().map(|error| error.exit_code());
+            assert_eq!(code, Some(BAD_INPUT.into()), "{line}");
+        }
+    }
+}

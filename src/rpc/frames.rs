@@ -16,7 +16,7 @@ use crate::protocol::{Blob, Packet};
 /// The most payload in one frame: small enough to be copied within a core's cache.
 pub(super) const FRAME_BYTES: usize = 256 << 10;
 /// The most address space set aside for a part on the word of its size alone.
-const MAX_RESERVED_BYTES: usize = 16 << 20;
+const MAX_RESERVED_BYTES: usize = 128 << 20;
 
 /// The frames of the packets queued on a link. Ends when the link is closed and all are taken.
 pub(super) struct Outgoing {

@@ -1,0 +1,288 @@
+//! Every decision of `launch`: whom to restart, when to stop, and what the job's outcome is.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use tracing::{error, info, warn};
+
+use crate::cli::{BAD_INPUT, DONE, FAILED, PEER_AWAY, TERMINATED};
+use crate::cluster::{Cluster, Identity, Role};
+
+/// Once the job is over, how long the others get to exit by themselves.
+const EXIT_GRACE: Duration = Duration::from_secs(10);
+/// From SIGTERM to SIGKILL, as in Kubernetes and Slurm.
+const STOP_GRACE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    Exited(u8),
+    Killed(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Signal {
+    Terminate,
+    Kill,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Interrupt,
+    Terminate,
+    Ended(Identity, Ending),
+    Deadline,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Action {
+    Start(Identity),
+    Signal(Identity, Signal),
+    Exit(u8),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    Over { stop_at: Instant },
+    Stopping { kill_at: Instant },
+    Killing,
+}
+
+pub(super) struct Supervisor {
+    leader: Identity,
+    shard_hosts: Vec<Identity>,
+    alive: BTreeSet<Identity>,
+    restarts: BTreeMap<Identity, u32>,
+    max_restarts: u32,
+    phase: Phase,
+    /// What the children's exit codes have said about the job.
+    verdict: Option<u8>,
+    leader_finished: bool,
+    asked_to_stop: bool,
+}
+
+impl Supervisor {
+    pub fn new(cluster: &Cluster, max_restarts: u32) -> (Self, Vec<Action>) {
+        let supervisor = Self {
+            leader: cluster.leader(),
+            shard_hosts: cluster.shards().into_iter().map(|(who, _)| who).collect(),
+            alive: cluster.members.keys().copied().collect(),
+            restarts: BTreeMap::new(),
+            max_restarts,
+            phase: Phase::Running,
+            verdict: None,
+            leader_finished: false,
+            asked_to_stop: false,
+        };
+        let starts = supervisor
+            .alive
+            .iter()
+            .copied()
+            .map(Action::Start)
+            .collect();
+        (supervisor, starts)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Over { stop_at: at } | Phase::Stopping { kill_at: at } => Some(at),
+            Phase::Running | Phase::Killing => None,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
+        let actions = match (event, self.phase) {
+            (Event::Ended(who, ending), _) => self.ended(now, who, ending),
+            (Event::Interrupt | Event::Terminate, Phase::Running | Phase::Over { .. }) => {
+                info!("stopping after a checkpoint; Ctrl-C again stops at once");
+                self.asked_to_stop = true;
+                self.stop(now)
+            }
+            (Event::Deadline, Phase::Over { .. }) => {
+                warn!("the job is over; stopping {}", self.names());
+                self.stop(now)
+            }
+            (Event::Interrupt | Event::Deadline, Phase::Stopping { .. }) => {
+                warn!("killing {}", self.names());
+                self.phase = Phase::Killing;
+                self.signal_all(Signal::Kill)
+            }
+            _ => Vec::new(),
+        };
+        if self.alive.is_empty() {
+            return vec![Action::Exit(self.outcome())];
+        }
+        actions
+    }
+
+    fn ended(&mut self, now: Instant, who: Identity, ending: Ending) -> Vec<Action> {
+        self.alive.remove(&who);
+        let how = match ending {
+            Ending::Killed(number) => format!("was killed by signal {number}"),
+            Ending::Exited(TERMINATED) => "was stopped".to_owned(),
+            // It has waited long enough already, and the others keep their own time.
+            Ending::Exited(PEER_AWAY) => return Vec::new(),
+            Ending::Exited(code) => {
+                self.job_over(now, who, code);
+                return Vec::new();
+            }
+        };
+        if self.phase != Phase::Running {
+            return Vec::new();
+        }
+        let (restarts, limit) = (self.restarts.entry(who).or_default(), self.max_restarts);
+        if *restarts < limit {
+            *restarts += 1;
+            warn!("{who} {how}; restarting it ({restarts} of {limit})");
+            self.alive.insert(who);
+            return vec![Action::Start(who)];
+        }
+        let works = |one: &Identity| matches!(one.role, Role::Worker | Role::Chief);
+        if !self.shard_hosts.contains(&who) && self.alive.iter().any(works) {
+            warn!("{who} {how} and has used its --max_restarts ({limit}); going on without it");
+            return Vec::new();
+        }
+        error!("{who} {how} and has used its --max_restarts ({limit}); the job cannot go on");
+        self.stop(now)
+    }
+
+    fn job_over(&mut self, now: Instant, who: Identity, code: u8) {
+        self.leader_finished |= who == self.leader && code == DONE;
+        // The first failure is the cause of those that follow.
+        if self.verdict.is_none_or(|earlier| earlier == DONE) {
+            if code != DONE {
+                error!("{who} exited with code {code}");
+            }
+            let known = [DONE, BAD_INPUT].contains(&code);
+            self.verdict = Some(if known { code } else { FAILED });
+        }
+        if self.phase == Phase::Running {
+            let stop_at = now + EXIT_GRACE;
+            self.phase = Phase::Over { stop_at };
+        }
+    }
+
+    fn outcome(&self) -> u8 {
+        match self.verdict {
+            _ if self.leader_finished => DONE,
+            Some(code) => code,
+            None if self.asked_to_stop => TERMINATED,
+            None => PEER_AWAY,
+        }
+    }
+
+    fn stop(&mut self, now: Instant) -> Vec<Action> {
+        let kill_at = now + STOP_GRACE;
+        self.phase = Phase::Stopping { kill_at };
+        self.signal_all(Signal::Terminate)
+    }
+
+    fn signal_all(&self, signal: Signal) -> Vec<Action> {
+        let alive = self.alive.iter();
+        alive.map(|&who| Action::Signal(who, signal)).collect()
+    }
+
+    fn names(&self) -> String {
+        let names: Vec<_> = self.alive.iter().map(Identity::to_string).collect();
+        names.join(", ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Ending::{Exited, Killed};
+    use super::*;
+
+    const fn member(role: Role, index: u32) -> Identity {
+        Identity { role, index }
+    }
+    const PS: Identity = member(Role::Ps, 0);
+    const LEADER: Identity = member(Role::Worker, 0);
+    const WORKER: Identity = member(Role::Worker, 1);
+
+    struct Rig(Supervisor, Instant);
+
+    impl Rig {
+        fn new(max_restarts: u32) -> Self {
+            let cluster = Cluster {
+                members: [PS, LEADER, WORKER].map(|who| (who, String::new())).into(),
+                ..Cluster::local()
+            };
+            let (supervisor, starts) = Supervisor::new(&cluster, max_restarts);
+            assert_eq!(starts, [PS, LEADER, WORKER].map(Action::Start));
+            Self(supervisor, Instant::now())
+        }
+
+        fn on(&mut self, event: Event) -> Vec<Action> {
+            self.0.handle(self.1, event)
+        }
+
+        fn end(&mut self, who: Identity, ending: Ending) -> Vec<Action> {
+            self.on(Event::Ended(who, ending))
+        }
+
+        fn pass(&mut self, wait: Duration) -> Vec<Action> {
+            self.1 += wait;
+            assert_eq!(self.0.deadline(), Some(self.1));
+            self.on(Event::Deadline)
+        }
+    }
+
+    fn to(whom: &[Identity], signal: Signal) -> Vec<Action> {
+        whom.iter()
+            .map(|&who| Action::Signal(who, signal))
+            .collect()
+    }
+
+    #[test]
+    fn the_exit_code_is_the_jobs_outcome() {
+        for (worker, leader, ps, outcome) in [
+            (0, 0, 0, 0),
+            (2, 1, 1, 2),
+            (0, 1, 0, 1),
+            (1, 0, 0, 0),
+            (127, 143, 143, 1),
+            (138, 138, 138, 138),
+        ] {
+            let mut rig = Rig::new(3);
+            assert_eq!(rig.end(WORKER, Exited(worker)), []);
+            assert_eq!(rig.end(LEADER, Exited(leader)), []);
+            assert_eq!(rig.end(PS, Exited(ps)), [Action::Exit(outcome)]);
+        }
+    }
+
+    #[test]
+    fn restarts_are_bounded_and_a_lost_shard_ends_the_job() {
+        let mut rig = Rig::new(2);
+        for who in [WORKER, PS] {
+            assert_eq!(rig.end(who, Killed(9)), [Action::Start(who)]);
+            assert_eq!(rig.end(who, Exited(TERMINATED)), [Action::Start(who)]);
+        }
+        assert_eq!(rig.end(WORKER, Killed(9)), []);
+        assert_eq!(rig.end(PS, Killed(9)), to(&[LEADER], Signal::Terminate));
+        let last = rig.end(LEADER, Exited(TERMINATED));
+        assert_eq!(last, [Action::Exit(PEER_AWAY)]);
+    }
+
+    #[test]
+    fn after_the_job_nobody_restarts_and_stragglers_are_stopped_then_killed() {
+        let mut rig = Rig::new(3);
+        assert_eq!(rig.end(LEADER, Exited(DONE)), []);
+        assert_eq!(rig.end(WORKER, Killed(9)), []);
+        assert_eq!(rig.pass(EXIT_GRACE), to(&[PS], Signal::Terminate));
+        assert_eq!(rig.pass(STOP_GRACE), to(&[PS], Signal::Kill));
+        assert_eq!(rig.end(PS, Killed(9)), [Action::Exit(DONE)]);
+    }
+
+    #[test]
+    fn only_a_second_ctrl_c_cuts_the_checkpoint_short() {
+        let mut rig = Rig::new(3);
+        let all = to(&[PS, LEADER, WORKER], Signal::Terminate);
+        assert_eq!(rig.on(Event::Interrupt), all);
+        assert_eq!(rig.on(Event::Terminate), []);
+        assert_eq!(rig.end(WORKER, Exited(TERMINATED)), []);
+        assert_eq!(rig.on(Event::Interrupt), to(&[PS, LEADER], Signal::Kill));
+        assert_eq!(rig.end(PS, Killed(9)), []);
+        assert_eq!(rig.end(LEADER, Killed(9)), [Action::Exit(TERMINATED)]);
+    }
+}

@@ -1,0 +1,35 @@
+//! No subcommand: take this process's role and run it.
+
+use anyhow::Result;
+
+use super::flags::{JobFlags, LogFlags, ProcessFlags};
+use crate::cluster::{self, ClusterArgs};
+use crate::report::logging::Format;
+use crate::rpc::Secret;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub job: JobFlags,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub process: ProcessFlags,
+}
+
+pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
+    /* Once the roles exist:
+    crate::role::run(crate::role::Options {
+        cluster: cluster::resolve(&args.cluster, &cluster::process_env)?,
+        config: args.job.config,
+        sets: args.job.sets,
+        model_dir: args.job.model_dir,
+        data_root: args.job.data_root,
+        threads: args.process.threads,
+        secret: Secret::load(args.process.token_file.as_deref())?,
+        insecure: args.process.insecure,
+        json_logs: log.log_format == Format::Json,
+    })
+    */
+    anyhow::bail!("this build cannot train yet")
+}

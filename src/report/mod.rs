@@ -1,0 +1,3 @@
+//! What a job tells its user.
+
+pub mod logging;
