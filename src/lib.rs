@@ -3,6 +3,7 @@
 mod checkpoint;
 mod cli;
 mod cluster;
+mod control;
 mod data;
 mod job;
 mod kernels;
@@ -11,6 +12,7 @@ mod optim;
 mod plan;
 mod protocol;
 mod report;
+mod role;
 mod rpc;
 mod shard;
 mod storage;

@@ -62,14 +62,26 @@ impl ModelDir {
         let Some(generation) = self.last_generation()? else {
             return Ok(None);
         };
-        let lock = lock_file(generation);
-        let held = self.storage.is_held(&lock);
-        let held = held.with_context(|| format!("cannot test the lock {}", self.path(&lock)))?;
+        let held = self.is_held(generation)?;
         Ok(Some((
             generation,
             self.read_claim(generation)?.unwrap_or_default(),
             held,
         )))
+    }
+
+    pub fn held_claim(&self, generation: u64) -> Result<Option<Claim>> {
+        if self.is_held(generation)? {
+            self.read_claim(generation)
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn is_held(&self, generation: u64) -> Result<bool> {
+        let lock = lock_file(generation);
+        let held = self.storage.is_held(&lock);
+        held.with_context(|| format!("cannot test the lock {}", self.path(&lock)))
     }
 
     pub fn has_claim(&self, generation: u64, nonce: &str) -> bool {

@@ -18,7 +18,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
-    /* Once the roles exist:
     crate::role::run(crate::role::Options {
         cluster: cluster::resolve(&args.cluster, &cluster::process_env)?,
         config: args.job.config,
@@ -30,6 +29,4 @@ pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
         insecure: args.process.insecure,
         json_logs: log.log_format == Format::Json,
     })
-    */
-    anyhow::bail!("this build cannot train yet")
 }

@@ -20,7 +20,6 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use compare::Difference;
 pub use data::{DataSpec, Format, LabelType, MAX_CLASSES};
 pub use features::{FeatureSpec, FeatureType, MAX_IDS};
 pub use json::suggest;
@@ -107,6 +106,7 @@ fn parse(text: &str) -> Result<Value> {
 }
 
 impl Job {
+    #[cfg(test)]
     pub fn from_json(text: &str) -> Result<Job> {
         Self::build(parse(text)?, &[])
     }

@@ -73,5 +73,6 @@ pub(super) fn validate_timeouts(timeouts: &TimeoutSpec) -> Result<()> {
     let range = || MIN_TIMEOUT_SECS..=MAX_SECS;
     within("timeouts.silence_secs", timeouts.silence_secs, range())?;
     within("timeouts.peer_secs", timeouts.peer_secs, range())?;
+    within("timeouts.stall_secs", timeouts.stall_secs, range())?;
     within("timeouts.read_secs", timeouts.read_secs, range())
 }

@@ -85,6 +85,8 @@ pub struct TimeoutSpec {
     pub peer_secs: f64,
     /// A worker whose read takes this long hands its work back.
     pub read_secs: f64,
+    /// A job whose members all answer, but that gets no further for this long, exits with 138.
+    pub stall_secs: f64,
 }
 
 impl Default for TimeoutSpec {
@@ -93,6 +95,7 @@ impl Default for TimeoutSpec {
             silence_secs: 5.0,
             peer_secs: 600.0,
             read_secs: 8.0,
+            stall_secs: 3600.0,
         }
     }
 }

@@ -21,7 +21,9 @@ use crate::data::{Batch, Schema};
 use crate::job::{Job, ModelSpec, OptimizerSpec};
 use crate::kernels::among_threads;
 use graph::Graph;
-pub use layout::{Init, Layout, Table, Variable, shard_of};
+#[cfg(test)]
+pub use layout::Init;
+pub use layout::{Layout, Table, Variable, shard_of};
 pub use lookup::Lookup;
 pub use metrics::{Metrics, Tally};
 use pass::Run;

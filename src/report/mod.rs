@@ -1,3 +1,7 @@
-//! What a job tells its user.
+//! What a job tells people and programs while it runs.
 
+mod console;
 pub mod logging;
+pub mod progress;
+
+pub use console::Console;

@@ -1,0 +1,161 @@
+//! The hooks that only watch: progress and the summary.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::control::{Blueprint, Now, seconds};
+use crate::model::Metrics;
+use crate::protocol::{Code, Ledger, Losses, Outcome, Report};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct Progress {
+    pub step: u64,
+    pub steps: u64,
+    /// From 1.
+    pub epoch: u64,
+    pub loss: Option<f64>,
+    pub examples_per_second: f64,
+    pub workers: usize,
+    /// A line of the log is due, where no bar is drawn.
+    pub is_logged: bool,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    status: &'static str,
+    stop_reason: String,
+    global_step: u64,
+    rows_trained: u64,
+    rows_per_epoch: u64,
+    bad_rows: u64,
+    examples_per_second: f64,
+    recoveries: u64,
+    pub weights_sha256: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    eval: Option<Metrics>,
+}
+
+/// Kept on the shards and in checkpoints, so that it outlives a leader.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Kept {
+    recoveries: u64,
+}
+
+#[derive(Default)]
+pub struct Monitor {
+    kept: Kept,
+    losses: Losses,
+    last_loss: Option<f64>,
+    /// The rows that the ledgers held when last seen, and how many were added under this leader.
+    rows: u64,
+    rows_added: u64,
+    first_step: Option<Now>,
+    last_step: Now,
+    shown: Now,
+    logged: Option<Now>,
+}
+
+impl Monitor {
+    pub fn state(&self) -> Value {
+        serde_json::to_value(&self.kept).unwrap_or_default()
+    }
+
+    pub fn adopt(&mut self, state: &Value) {
+        let kept = Kept::deserialize(state).unwrap_or_default();
+        self.kept.recoveries = self.kept.recoveries.max(kept.recoveries);
+    }
+
+    pub fn count_recovery(&mut self) {
+        self.kept.recoveries += 1;
+    }
+
+    pub fn reported(&mut self, report: &Report, now: Now) {
+        if report.started {
+            self.first_step.get_or_insert(now);
+        }
+        self.losses.sum += report.losses.sum;
+        self.losses.rows += report.losses.rows;
+    }
+
+    /// The ledgers changed, but not by training.
+    pub fn recount(&mut self, rows: u64) {
+        self.rows = rows;
+    }
+
+    pub fn advance(&mut self, rows: u64, now: Now) {
+        if rows > self.rows {
+            self.rows_added += rows - self.rows;
+            (self.rows, self.last_step) = (rows, now);
+        }
+    }
+
+    fn examples_per_second(&self) -> f64 {
+        let time = self
+            .first_step
+            .map(|first| self.last_step.saturating_sub(first));
+        time.filter(|time| !time.is_zero())
+            .map_or(0.0, |t| self.rows_added as f64 / t.as_secs_f64())
+    }
+
+    pub fn progress(
+        &mut self,
+        blueprint: &Blueprint,
+        done: &Ledger,
+        workers: usize,
+        now: Now,
+    ) -> Option<Progress> {
+        if now - self.shown < PROGRESS_INTERVAL || self.last_step <= self.shown {
+            return None;
+        }
+        self.shown = now;
+        if self.losses.rows > 0 {
+            self.last_loss = Some(self.losses.sum / self.losses.rows as f64);
+        }
+        let is_logged = self
+            .logged
+            .is_none_or(|at| now - at >= seconds(blueprint.job.log.every_secs));
+        if is_logged {
+            (self.logged, self.losses) = (Some(now), Losses::default());
+        }
+        let (plan, step) = (&blueprint.plan, done.count());
+        Some(Progress {
+            step,
+            steps: plan.steps(),
+            epoch: plan.epoch_of(step.saturating_sub(1)) + 1,
+            loss: self.last_loss,
+            examples_per_second: self.examples_per_second(),
+            workers,
+            is_logged,
+        })
+    }
+
+    pub fn summary(
+        &self,
+        blueprint: &Blueprint,
+        trained: &Ledger,
+        outcome: &Outcome,
+        stop_reason: &str,
+        eval: Option<Metrics>,
+    ) -> Summary {
+        Summary {
+            status: match outcome.code {
+                Code::Done => "finished",
+                Code::Terminated => "stopped",
+                Code::Failed | Code::BadInput | Code::PeerAway => "failed",
+            },
+            stop_reason: stop_reason.to_owned(),
+            global_step: trained.count(),
+            rows_trained: blueprint.plan.rows_in(trained),
+            rows_per_epoch: blueprint.plan.rows_per_epoch(),
+            bad_rows: blueprint.survey.bad_rows(),
+            examples_per_second: self.examples_per_second(),
+            recoveries: self.kept.recoveries,
+            weights_sha256: None,
+            eval,
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The leader's links to the shards, and what each last said.
+
+use crate::control::links::{Line, Links};
+use crate::protocol::{Command, JobInfo, Message, Notice, Peer, Purpose, Status};
+
+#[derive(Clone, Default)]
+struct State {
+    up: bool,
+    /// The last command sent on this link.
+    serial: u64,
+    status: Option<Status>,
+    released: bool,
+}
+
+pub struct Shards {
+    pub peers: Vec<Peer>,
+    states: Vec<State>,
+    job_id: String,
+    /// Whether shard 0 was already in a job when it first gave this leader the lease.
+    found_running: Option<bool>,
+    claim: Option<(u64, Command)>,
+    serial: u64,
+}
+
+impl Shards {
+    pub fn new(peers: Vec<Peer>) -> Self {
+        let states = vec![State::default(); peers.len()];
+        Self {
+            peers,
+            states,
+            job_id: String::new(),
+            found_running: None,
+            claim: None,
+            serial: 0,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// Zero before the claim.
+    pub fn generation(&self) -> u64 {
+        self.claim.as_ref().map_or(0, |(generation, _)| *generation)
+    }
+
+    pub fn found_running(&self) -> Option<bool> {
+        self.found_running
+    }
+
+    pub fn ask_for_lease(&mut self, job_id: &str, links: &mut Links) {
+        job_id.clone_into(&mut self.job_id);
+        self.dial(0, links);
+    }
+
+    fn dial(&self, shard: usize, links: &mut Links) {
+        let purpose = Purpose::Lead {
+            job_id: self.job_id.clone(),
+            holds_lease: shard == 0,
+        };
+        links.dial_peer(Line::Lead(shard), &self.peers[shard], purpose);
+    }
+
+    pub fn noticed(&mut self, shard: usize, notice: &Notice, links: &mut Links) {
+        if shard == 0 && self.found_running.is_none() {
+            self.found_running = Some(notice.job.is_some());
+            (1..self.count()).for_each(|shard| self.dial(shard, links));
+        }
+    }
+
+    pub fn hang_up(&self, links: &mut Links) {
+        (0..self.count()).for_each(|shard| links.hang_up(Line::Lead(shard)));
+    }
+
+    pub fn attach(&mut self, generation: u64, job: JobInfo, nonce: String, links: &mut Links) {
+        self.claim = Some((generation, Command::Attach { job, nonce }));
+        self.reattach(links);
+    }
+
+    /// Also makes every shard drop a load or a save, and say where it stands.
+    pub fn reattach(&mut self, links: &mut Links) {
+        if let Some((_, attach)) = self.claim.clone() {
+            self.command_all(&attach, links);
+        }
+    }
+
+    pub fn came_up(&mut self, shard: usize, links: &mut Links) {
+        self.states[shard] = State {
+            up: true,
+            ..State::default()
+        };
+        if let Some((_, attach)) = self.claim.clone() {
+            self.command(shard, attach, links);
+        }
+    }
+
+    pub fn went_down(&mut self, shard: usize) {
+        self.states[shard] = State::default();
+    }
+
+    pub fn reported(&mut self, shard: usize, status: Status) {
+        self.states[shard].status = Some(status);
+    }
+
+    pub fn command(&mut self, shard: usize, command: Command, links: &mut Links) {
+        self.serial += 1;
+        self.states[shard].serial = self.serial;
+        let (generation, serial, command) = (self.generation(), self.serial, Box::new(command));
+        links.send(
+            Line::Lead(shard),
+            Message::Command {
+                generation,
+                serial,
+                command,
+            },
+        );
+    }
+
+    pub fn command_all(&mut self, command: &Command, links: &mut Links) {
+        (0..self.count()).for_each(|shard| self.command(shard, command.clone(), links));
+    }
+
+    pub fn is_up(&self, shard: usize) -> bool {
+        self.states[shard].up
+    }
+
+    /// A shard that has been dialled and does not answer.
+    pub fn unreachable(&self) -> Option<usize> {
+        self.states
+            .iter()
+            .position(|state| !state.up)
+            .filter(|_| !self.job_id.is_empty())
+    }
+
+    pub fn status(&self, shard: usize) -> Option<&Status> {
+        self.states[shard].status.as_ref()
+    }
+
+    /// Every shard's latest word, however old.
+    pub fn statuses(&self) -> Option<Vec<&Status>> {
+        self.states
+            .iter()
+            .map(|state| state.status.as_ref())
+            .collect()
+    }
+
+    /// Every shard's word, if each has obeyed its last command.
+    pub fn answers(&self) -> Option<Vec<&Status>> {
+        let current = |(status, state): (&&Status, &State)| status.serial == state.serial;
+        self.statuses()
+            .filter(|statuses| statuses.iter().zip(&self.states).all(current))
+    }
+
+    /// True once for a shard that wants to exit.
+    pub fn take_leaving(&mut self, shard: usize) -> bool {
+        let State {
+            status, released, ..
+        } = &mut self.states[shard];
+        status.as_ref().is_some_and(|status| status.leaving) && !std::mem::replace(released, true)
+    }
+
+    pub fn is_any_leaving(&self) -> bool {
+        (0..self.count()).any(|shard| self.status(shard).is_some_and(|status| status.leaving))
+    }
+}

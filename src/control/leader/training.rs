@@ -1,0 +1,256 @@
+//! The loop itself: count what is done, run the hooks that are due, and give out the rest.
+
+use tracing::info;
+
+use super::crew::Follower;
+use super::{Leader, Phase, dealing};
+use crate::control::links::Links;
+use crate::control::{Halt, Shown, seconds};
+use crate::data::Split;
+use crate::job::Mode;
+use crate::protocol::{Chore, Code, Command, Finding, LinkId, Outcome, Report, Share, Watched};
+
+/// This many deaths at one batch are no coincidence.
+const MAX_DEATHS_AT_A_BATCH: u32 = 5;
+const MAX_NAMED_BLOCKS: usize = 8;
+
+impl Leader {
+    pub(super) fn reported(&mut self, link: LinkId, mut report: Report, links: &mut Links) {
+        if report.era.is_some() && report.era == self.era {
+            let before = self.done.count();
+            self.done.add_all(&report.finished);
+            self.note_progress(before);
+            self.monitor.reported(&report, links.io.now);
+            report
+                .watched
+                .drain(..)
+                .for_each(|watched| links.io.show(Shown::Watched(watched)));
+        }
+        if let Some(follower) = self.crew.followers.get_mut(&link) {
+            if report.stuck_reading && !follower.report.stuck_reading {
+                tracing::warn!(
+                    "{} is stuck reading; others take over its work",
+                    follower.peer
+                );
+            }
+            follower.report = report;
+        }
+    }
+
+    fn note_progress(&mut self, steps_before: u64) {
+        if self.done.count() > steps_before {
+            self.stalled.end();
+        }
+    }
+
+    /// An async step is done once all shards have it. A sync step is done once any has, since the
+    /// others then hold all of its lanes.
+    pub(super) fn count_ledgers(&mut self) {
+        let Some(statuses) = self.shards.statuses() else {
+            return;
+        };
+        if self.era.is_none() || statuses.iter().any(|status| status.era != self.era) {
+            return;
+        }
+        let before = self.done.count();
+        let ledgers = statuses.iter().map(|status| &status.ledger);
+        match self.blueprint().mode() {
+            Mode::Sync => ledgers.for_each(|ledger| self.done.add_all(ledger)),
+            Mode::Async => {
+                let first = statuses[0].ledger.clone();
+                self.done
+                    .add_all(&ledgers.fold(first, |all, ledger| all.intersection(ledger)));
+            }
+        }
+        self.note_progress(before);
+    }
+
+    fn first_open_step(&self) -> u64 {
+        self.done
+            .first_gap(0..u64::MAX)
+            .map_or(u64::MAX, |gap| gap.start)
+    }
+
+    pub(super) fn move_gate(&mut self) {
+        let blueprint = self.blueprint();
+        let every = blueprint.job.checkpoint.every_steps;
+        let next = every.map(|every| (self.first_open_step() / every + 1).saturating_mul(every));
+        self.gate = blueprint.plan.steps().min(next.unwrap_or(u64::MAX));
+    }
+
+    pub(super) fn open_shards(&mut self, links: &mut Links) {
+        self.saving.unseal();
+        self.shards.command_all(
+            &Command::Open {
+                hooks: self.monitor.state(),
+            },
+            links,
+        );
+    }
+
+    pub(super) fn is_plan_done(&self) -> bool {
+        self.done.covers(0..self.blueprint().plan.steps())
+    }
+
+    /// Whether the shards must stay closed after the next checkpoint.
+    pub(super) fn wants_seal(&self) -> bool {
+        self.stopping.is_some() || self.shards.is_any_leaving() || self.is_plan_done()
+    }
+
+    pub(super) fn train(&mut self, links: &mut Links) {
+        let (blueprint, now) = (self.blueprint(), links.io.now);
+        self.monitor
+            .advance(blueprint.plan.rows_in(&self.done), now);
+        if !self.saving.is_sealed() {
+            let every = seconds(blueprint.job.checkpoint.every_secs);
+            let is_unsaved = self.done.count() > self.saving.saved_steps();
+            let is_due = self.wants_seal()
+                || self.done.covers(0..self.gate)
+                || (is_unsaved
+                    && (self.saving.is_older_than(every, now) || !self.crew.has_worker()));
+            self.checkpoint(is_due, links);
+        }
+        if !self.saving.is_sealed() {
+            return;
+        }
+        if self.stopping.is_some() {
+            self.end_stopped(links);
+        } else if self.is_plan_done() && self.saving.saved_steps() == self.done.count() {
+            let step = self.done.count();
+            let batches = 0..blueprint.plan.eval_batches();
+            self.chores.replace(
+                batches
+                    .map(|batch| Chore::Evaluate { step, batch })
+                    .collect(),
+            );
+            self.enter(Phase::Evaluating);
+        } else if !self.shards.is_any_leaving() {
+            // A last sync step that was answered after the cut began needs a cut of its own.
+            self.open_shards(links);
+        }
+    }
+
+    pub(super) fn evaluate(&mut self, links: &mut Links) -> Result<(), Halt> {
+        if !self.chores.is_finished() {
+            return Ok(());
+        }
+        let (blueprint, step) = (self.blueprint(), self.done.count());
+        let mut eval = None;
+        if let Some(Finding::Tally(tally)) = self.chores.gathered.pop() {
+            for (name, values) in tally.watched().to_vec() {
+                links
+                    .io
+                    .show(Shown::Watched(Watched { step, name, values }));
+            }
+            eval = Some(blueprint.model.metrics(&tally));
+        }
+        let reason = if blueprint.plan.is_cut_short(&blueprint.job) {
+            "max_steps"
+        } else {
+            "epochs"
+        };
+        info!("trained {step} steps");
+        self.summarise(
+            Outcome::new(Code::Done, "the job has finished"),
+            reason,
+            eval,
+            links,
+        );
+        Ok(())
+    }
+
+    pub(super) fn take_back_shares(&mut self) {
+        self.crew
+            .followers
+            .values_mut()
+            .for_each(|follower| follower.share = Share::Nothing);
+    }
+
+    pub(super) fn give_orders(&mut self, links: &mut Links) {
+        let now = links.io.now;
+        if matches!(self.phase, Phase::Ending(_)) {
+            return;
+        }
+        self.crew.send_briefs(links);
+        if let Phase::Training = self.phase {
+            let blueprint = self.blueprint();
+            let (plan, steps) = (&blueprint.plan, self.first_open_step()..self.gate);
+            match blueprint.mode() {
+                Mode::Async => {
+                    dealing::lease_steps(&mut self.crew, plan, &self.done, self.gate, now)
+                }
+                Mode::Sync => dealing::deal_lanes(&mut self.crew, plan.lanes(), steps),
+            }
+        }
+        // A leader that has data of its own says which files the job has.
+        let lists = self
+            .opened
+            .as_ref()
+            .is_some_and(|opened| self.settings.works(&opened.job));
+        let can_do = |follower: &Follower| match self.phase {
+            Phase::Listing if lists => follower.peer == self.settings.me,
+            Phase::Evaluating => follower.can_train(),
+            _ => follower.works,
+        };
+        self.chores.deal(
+            &mut self.crew,
+            can_do,
+            now,
+            seconds(links.io.timeouts.read_secs),
+        );
+        self.crew.send_orders(self.era, links);
+    }
+
+    pub(super) fn count_death(&mut self, dead: &Follower) -> Result<(), Halt> {
+        let was_working = matches!(self.phase, Phase::Training) && dead.has_confirmed_orders();
+        let in_hand = dealing::work_in_hand(dead, &self.done).filter(|_| was_working);
+        let Some((step, lane)) = in_hand else {
+            return Ok(());
+        };
+        self.deaths
+            .retain(|(step, _), _| !self.done.contains(*step));
+        let deaths = *self
+            .deaths
+            .entry((step, lane))
+            .and_modify(|deaths| *deaths += 1)
+            .or_insert(1);
+        if deaths < MAX_DEATHS_AT_A_BATCH {
+            return Ok(());
+        }
+        let message = format!(
+            "{deaths} workers died at step {step}, lane {lane}; see whether its batch needs too much \
+             memory{}",
+            self.describe_rows(step, lane)
+        );
+        Err(Outcome::new(Code::Failed, message).into())
+    }
+
+    fn describe_rows(&self, step: u64, lane: u32) -> String {
+        let blueprint = self.blueprint();
+        if !blueprint.job.has_data() {
+            return String::new();
+        }
+        let blocks = blueprint.plan.select(step..step + 1, lane).blocks();
+        let named = blocks.iter().take(MAX_NAMED_BLOCKS);
+        let names: Vec<_> = named
+            .map(|&b| blueprint.survey.describe_block(Split::Train, b))
+            .collect();
+        format!(
+            ". It draws on {} blocks, among them: {}",
+            blocks.len(),
+            names.join("; ")
+        )
+    }
+
+    pub(super) fn show_progress(&mut self, links: &mut Links) {
+        if let Phase::Training = self.phase {
+            let (blueprint, workers) = (self.blueprint(), self.crew.trainers());
+            let progress = self
+                .monitor
+                .progress(&blueprint, &self.done, workers, links.io.now);
+            progress
+                .into_iter()
+                .for_each(|progress| links.io.show(Shown::Progress(progress)));
+        }
+    }
+}

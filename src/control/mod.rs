@@ -1,0 +1,65 @@
+//! Every decision of every role, as one state machine for each process: `Node::handle` takes the
+//! time and an event and returns actions. Sockets, threads, clocks and files belong to its caller,
+//! which is `role` in the product and a seeded simulation in the tests.
+
+mod blueprint;
+mod io;
+mod leader;
+mod links;
+mod member;
+mod node;
+mod waiting;
+mod work;
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+pub use blueprint::{Blueprint, Kit, Unit};
+pub use leader::{Progress, Summary};
+pub use node::{Node, Settings};
+pub use work::{
+    Computed, Done, Halt, LeaderDone, LeaderWork, MemberDone, MemberWork, Opened, Opening, Pulled,
+    Work,
+};
+
+use crate::protocol::{LinkId, Message, Outcome, Watched};
+
+/// Time since the process started.
+pub type Now = Duration;
+
+pub enum Event {
+    Tick,
+    /// SIGTERM or Ctrl-C.
+    Terminate,
+    Opened(LinkId),
+    Closed(LinkId, String),
+    /// The peer did not accept our secret.
+    Denied(LinkId),
+    /// Part of a long message came.
+    Heard(LinkId),
+    Message(LinkId, Message),
+    /// Something came that is no message of this version.
+    Garbled(LinkId, String),
+    Done(Done),
+}
+
+pub enum Action {
+    Dial(LinkId, String),
+    Send(LinkId, Message),
+    Close(LinkId),
+    Run(Work),
+    Show(Shown),
+    Exit(Outcome),
+}
+
+/// What the leader has to tell the user.
+pub enum Shown {
+    Progress(Progress),
+    Watched(Watched),
+    Summary(Value),
+}
+
+fn seconds(secs: f64) -> Duration {
+    Duration::try_from_secs_f64(secs).unwrap_or(Duration::MAX / 4)
+}

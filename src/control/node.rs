@@ -1,0 +1,430 @@
+//! One process: a shard, a member and a leader, or some of them, and when it exits.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::io::Io;
+use super::leader::Leader;
+use super::links::{Line, Links, Signal};
+use super::member::Member;
+use super::waiting::Waiting;
+use super::{Action, Done, Event, Halt, Now, Opening, Work, seconds};
+use crate::cluster::{Identity, Role};
+use crate::job::{Job, TimeoutSpec};
+use crate::protocol::{Code, Hello, JobInfo, LinkId, Message, Outcome, Peer, Purpose, Refusal};
+use crate::shard::{Output, Shard};
+
+/// Time for a restarted leader to return before a worker takes its place.
+const TAKEOVER_GRACE: Duration = Duration::from_secs(2);
+/// After SIGTERM, how long a shard waits for its checkpoint to begin.
+const LEAVING_LIMIT: Duration = Duration::from_secs(20);
+/// After the job's end, how long a shard stays for the leader's last word.
+const LAST_WORD_LIMIT: Duration = Duration::from_secs(7);
+const FINISH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// A process with no job file cannot know whether its leader comes with more epochs.
+const FINISH_GRACE_WITHOUT_JOB: Duration = Duration::from_secs(6);
+
+#[derive(Clone)]
+pub struct Settings {
+    pub me: Peer,
+    pub incarnation: u64,
+    /// Empty in a worker that joins, and in a ps.
+    pub shards: Vec<Peer>,
+    pub hosts_shard: bool,
+    pub join: Option<String>,
+    /// The members that the cluster lists.
+    pub listed: Vec<Identity>,
+    pub is_chief: bool,
+    pub job: Option<Job>,
+    /// `--set`, for a process without a job file.
+    pub sets: Vec<String>,
+    pub model_dir: Option<String>,
+    pub data_root: Option<String>,
+    pub timeouts: TimeoutSpec,
+}
+
+impl Settings {
+    pub fn works(&self, job: &Job) -> bool {
+        role_works(self.me.identity.role, job)
+    }
+}
+
+pub fn role_works(role: Role, job: &Job) -> bool {
+    role == Role::Worker || (role == Role::Chief && job.train.chief_works)
+}
+
+pub struct Node {
+    settings: Settings,
+    links: Links,
+    shard: Option<Shard>,
+    member: Option<Member>,
+    leader: Option<Leader>,
+    terms: u64,
+    next_candidacy: Now,
+    alone: Waiting,
+    /// `None` while a check runs.
+    next_finish_check: Option<Now>,
+    /// Why and since when the process is on its way out.
+    ending: Option<(Outcome, Now)>,
+    shard_may_go: bool,
+}
+
+impl Node {
+    pub fn new(settings: Settings) -> Self {
+        let mut io = Io::default();
+        io.timeouts = settings.timeouts;
+        let mut links = Links::new(io, settings.me.clone(), settings.incarnation);
+        let is_member = settings.me.identity.role != Role::Ps;
+        let grace = if settings.job.is_some() {
+            FINISH_CHECK_INTERVAL
+        } else {
+            FINISH_GRACE_WITHOUT_JOB
+        };
+        Self {
+            shard: settings.hosts_shard.then(Shard::default),
+            member: is_member.then(|| Member::new(&settings, &mut links)),
+            leader: None,
+            terms: 0,
+            next_candidacy: Now::ZERO,
+            alone: Waiting::default(),
+            next_finish_check: Some(grace),
+            ending: None,
+            shard_may_go: false,
+            links,
+            settings,
+        }
+    }
+
+    pub fn handle(&mut self, now: Now, event: Event) -> Vec<Action> {
+        self.links.io.now = now;
+        self.take(event);
+        loop {
+            if let Some(signal) = self.links.signals.pop_front() {
+                self.route(signal);
+            } else if let Some(event) = self.links.io.looped.pop_front() {
+                self.take(event);
+            } else {
+                break;
+            }
+        }
+        if let Some(outcome) = self.exit() {
+            self.links.io.actions.push(Action::Exit(outcome));
+        }
+        std::mem::take(&mut self.links.io.actions)
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Tick => self.tick(),
+            Event::Terminate => self.terminate(),
+            Event::Opened(link) => self.links.opened(link),
+            Event::Closed(link, reason) => self.links.closed(link, &reason),
+            Event::Denied(link) => self.links.denied(link),
+            Event::Heard(link) => self.links.heard(link),
+            Event::Message(link, message) => self.links.message(link, message),
+            Event::Garbled(link, error) => self.links.garbled(link, &error),
+            Event::Done(Done::Shard(done)) => self.with_shard(|shard, out| shard.done(done, out)),
+            Event::Done(Done::Member(token, result)) => {
+                self.with_member(|member, links| member.done(token, result, links));
+            }
+            Event::Done(Done::Leader(term, result)) if term == self.terms => {
+                self.with_leader(|leader, links| leader.done(result?, links));
+            }
+            Event::Done(Done::Leader(..)) => {}
+            Event::Done(Done::Finished(finished)) => {
+                self.next_finish_check = Some(self.links.io.now + FINISH_CHECK_INTERVAL);
+                if finished && !self.has_leader() {
+                    self.give_up(Outcome::new(
+                        Code::Done,
+                        "model_dir shows that the job has finished",
+                    ));
+                }
+            }
+        }
+    }
+
+    fn route(&mut self, signal: Signal) {
+        match signal {
+            Signal::Caller(link, hello) => self.admit(link, hello),
+            Signal::CallerGone(link, Purpose::Follow) => {
+                self.with_leader(|leader, links| leader.member_gone(link, links));
+            }
+            Signal::FromCaller(link, Purpose::Follow, message) => {
+                self.with_leader(|leader, links| leader.member_message(link, message, links));
+            }
+            Signal::CallerGone(link, _) => {
+                self.with_shard(|shard, out| shard.link_closed(link, out))
+            }
+            Signal::FromCaller(link, _, message) => {
+                self.with_shard(|shard, out| shard.message(link, message, out));
+            }
+            Signal::Superseded => {
+                self.with_leader(|_, _| Err(Halt::Resign("another process leads".into())));
+            }
+            Signal::Up(Line::Lead(_))
+            | Signal::Down(Line::Lead(_))
+            | Signal::Heard(Line::Lead(_), _)
+            | Signal::Failed(Line::Lead(_), _) => {
+                self.with_leader(|leader, links| leader.shard_signal(signal, links));
+            }
+            signal => self.with_member(|member, links| member.signal(signal, links)),
+        }
+    }
+
+    fn admit(&mut self, link: LinkId, hello: Box<Hello>) {
+        let refusal = match (&hello.purpose, &self.shard) {
+            (Purpose::Ask, _) => {
+                let of_member = self
+                    .member
+                    .as_ref()
+                    .map(Member::shards)
+                    .filter(|s| !s.is_empty());
+                if let Some(shards) = of_member.or(self.job().map(|job| &job.shards[..])) {
+                    self.links.reply(link, Message::Directory(shards.to_vec()));
+                }
+                Some(Refusal::NotYet)
+            }
+            (Purpose::Follow, _) => self.leader.is_none().then_some(Refusal::NotYet),
+            (_, Some(shard)) => shard.refusal(&hello),
+            (_, None) => Some(Refusal::Mismatch(
+                "it hosts no shard; give every process the same cluster".into(),
+            )),
+        };
+        if let Some(refusal) = refusal {
+            return self.links.refuse(link, refusal);
+        }
+        self.links.accept(link, hello.clone());
+        if hello.purpose == Purpose::Follow {
+            self.with_leader(|leader, links| leader.member_joined(link, hello.from, links));
+        } else {
+            self.with_shard(|shard, out| shard.link_opened(link, &hello, out));
+        }
+    }
+
+    fn job(&self) -> Option<&JobInfo> {
+        let of_shard = self
+            .shard
+            .as_ref()
+            .and_then(|shard| shard.notice().job.as_ref());
+        of_shard.or(self.member.as_ref().and_then(Member::job))
+    }
+
+    fn has_leader(&self) -> bool {
+        self.leader.is_some()
+            || self.links.is_up(Line::Follow)
+            || self.shard.as_ref().is_some_and(Shard::has_leader)
+    }
+
+    fn with_shard(&mut self, act: impl FnOnce(&mut Shard, &mut Vec<Output>)) {
+        let Some(shard) = &mut self.shard else { return };
+        let mut out = Vec::new();
+        act(shard, &mut out);
+        if let Some(job) = &shard.notice().job {
+            self.links.set_timeouts(job.timeouts);
+        }
+        for output in out {
+            match output {
+                Output::Send(link, message) => self.links.reply(link, message),
+                Output::Run(task) => self.links.io.run(Work::Shard(task)),
+                Output::Refuse(link, refusal) => self.links.refuse(link, refusal),
+                Output::End(outcome) => {
+                    self.shard_may_go = true;
+                    self.end(outcome);
+                }
+            }
+        }
+    }
+
+    fn with_member(&mut self, act: impl FnOnce(&mut Member, &mut Links) -> Result<(), Outcome>) {
+        let Some(member) = &mut self.member else {
+            return;
+        };
+        let result = act(member, &mut self.links);
+        let told = member.job_end().cloned();
+        match (result, told) {
+            (Ok(()), None) => self.stand_for_leader(),
+            (Ok(()), Some(outcome)) => self.end(outcome),
+            (Err(outcome), _) => self.give_up(outcome),
+        }
+    }
+
+    fn with_leader(&mut self, act: impl FnOnce(&mut Leader, &mut Links) -> Result<(), Halt>) {
+        let Some(leader) = &mut self.leader else {
+            return;
+        };
+        let mut result =
+            act(leader, &mut self.links).and_then(|()| leader.advance(&mut self.links));
+        while let Err(Halt::Fail(outcome)) = result {
+            leader.fail(outcome, &mut self.links);
+            result = leader.advance(&mut self.links);
+        }
+        let outcome = match result {
+            Ok(()) if !leader.is_over() => return,
+            Ok(()) => leader.outcome().cloned(),
+            Err(Halt::Resign(reason)) => {
+                info!("not leading: {reason}");
+                leader.own_failure().cloned()
+            }
+            Err(Halt::Fail(_)) => unreachable!("handled above"),
+        };
+        leader.step_down(&mut self.links);
+        self.leader = None;
+        self.next_candidacy = self.links.io.now + TAKEOVER_GRACE;
+        match outcome {
+            // The leader knows best why the job ended, except that SIGTERM cannot undo a finish.
+            Some(outcome) => {
+                self.end(outcome.clone());
+                self.ending = Some((outcome, self.links.io.now));
+            }
+            None => self.alone.end(),
+        }
+    }
+
+    /// The job is over, or this process's part in it.
+    fn end(&mut self, outcome: Outcome) {
+        self.ending.get_or_insert((outcome, self.links.io.now));
+        if let Some(member) = self.member.take() {
+            member.hang_up(&mut self.links);
+        }
+    }
+
+    /// Nothing is left to wait for.
+    fn give_up(&mut self, outcome: Outcome) {
+        if self.leader.is_some() {
+            self.with_leader(|_, _| Err(Halt::Fail(outcome.clone())));
+        } else {
+            self.shard_may_go = true;
+        }
+        self.end(outcome);
+    }
+
+    fn terminate(&mut self) {
+        if self.ending.is_some() {
+            return;
+        }
+        info!("asked to stop");
+        let outcome = Outcome::new(Code::Terminated, "stopped by a signal");
+        self.ending = Some((outcome, self.links.io.now));
+        self.with_leader(Leader::stop);
+        self.with_shard(Shard::leave);
+        self.with_member(Member::leave);
+    }
+
+    fn exit(&self) -> Option<Outcome> {
+        let (outcome, since) = self.ending.as_ref()?;
+        let now = self.links.io.now;
+        let shard_stays = self
+            .shard
+            .as_ref()
+            .filter(|_| !self.shard_may_go)
+            .is_some_and(|shard| {
+                if outcome.code != Code::Terminated {
+                    return shard.has_leader() && now - *since < LAST_WORD_LIMIT;
+                }
+                let abandoned =
+                    self.alone.elapsed(now) >= seconds(self.links.io.timeouts.silence_secs);
+                shard.is_unsaved()
+                    && !abandoned
+                    && (shard.is_saving() || now - *since < LEAVING_LIMIT)
+            });
+        let member_stays = self
+            .member
+            .as_ref()
+            .is_some_and(|member| !member.has_left());
+        (self.leader.is_none() && !shard_stays && !member_stays).then(|| outcome.clone())
+    }
+
+    fn tick(&mut self) {
+        let now = self.links.io.now;
+        self.links.tick();
+        self.with_shard(|shard, out| shard.tick(now, out));
+        self.with_member(Member::tick);
+        self.with_leader(Leader::tick);
+        if self.has_leader() {
+            return self.alone.end();
+        }
+        self.see_if_finished();
+        // A member that cannot reach shard 0 or the leader already says so.
+        if self.ending.is_none()
+            && self
+                .member
+                .as_ref()
+                .is_some_and(|m| m.vacant_since().is_none())
+        {
+            return self.alone.end();
+        }
+        let address = &self.settings.me.address;
+        let whom = || match &self.member {
+            None => format!("a leader to call {address}"),
+            Some(member) => format!("a leader to register with {}", member.shards()[0]),
+        };
+        if let Err(outcome) = self.alone.check(now, self.links.io.peer_limit(), whom) {
+            warn!("no leader came");
+            self.give_up(outcome);
+        }
+    }
+
+    fn see_if_finished(&mut self) {
+        let known = self.job().map(|job| job.model_dir.clone());
+        let Some(model_dir) = self.settings.model_dir.clone().or(known) else {
+            return;
+        };
+        if self
+            .next_finish_check
+            .take_if(|at| self.links.io.now >= *at)
+            .is_some()
+        {
+            let job = self.settings.job.clone().map(Box::new);
+            self.links.io.run(Work::SeeIfFinished { model_dir, job });
+        }
+    }
+
+    fn stand_for_leader(&mut self) {
+        let (settings, now) = (&self.settings, self.links.io.now);
+        let Some(member) = &self.member else { return };
+        if self.leader.is_some() || self.ending.is_some() || now < self.next_candidacy {
+            return;
+        }
+        let vacant = member
+            .vacant_since()
+            .filter(|_| member.reaches_shards(&self.links));
+        let is_due = if !settings.is_chief {
+            member.job().is_some() && vacant.is_some_and(|since| now - since >= TAKEOVER_GRACE)
+        } else if self.terms == 0 {
+            // Without a model_dir, shard 0 says whether a running job has one.
+            settings.model_dir.is_some() || member.has_notice()
+        } else {
+            vacant.is_some()
+        };
+        if !is_due {
+            return;
+        }
+        let running = member.job();
+        let opening = Opening {
+            model_dir: settings
+                .model_dir
+                .clone()
+                .or(running.map(|job| job.model_dir.clone())),
+            job: settings.job.clone().filter(|_| settings.is_chief),
+            job_id: running
+                .filter(|_| !settings.is_chief)
+                .map(|job| job.id.clone()),
+            data_root: settings.data_root.clone(),
+            has_data: settings.job.as_ref().is_some_and(|job| settings.works(job)),
+            cluster: match member.shards()[0].address.as_str() {
+                "" => format!("process {:016x}", settings.incarnation),
+                address => address.to_owned(),
+            },
+        };
+        self.terms += 1;
+        let shards = member.shards().to_vec();
+        self.leader = Some(Leader::new(
+            self.terms,
+            opening,
+            shards,
+            settings,
+            &mut self.links,
+        ));
+    }
+}

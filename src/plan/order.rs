@@ -1,0 +1,86 @@
+//! The order in which an epoch passes over the blocks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::data::Span;
+use crate::kernels::{mix, shuffle};
+
+const BLOCK_SHUFFLE: u64 = 1;
+/// Reading ahead keeps two epochs in use at an epoch's end.
+const KEPT_ORDERS: usize = 2;
+
+pub struct BlockOrders {
+    rows_per_block: Vec<u32>,
+    rows: u64,
+    seed: Option<u64>,
+    recent: Mutex<Vec<Arc<Order>>>,
+}
+
+struct Order {
+    epoch: u64,
+    /// Each block, with the number of rows up to its end.
+    blocks: Vec<(usize, u64)>,
+}
+
+impl BlockOrders {
+    /// Without a seed, every epoch is in file order.
+    pub fn new(rows_per_block: Vec<u32>, seed: Option<u64>) -> Self {
+        let rows = rows_per_block.iter().copied().map(u64::from).sum();
+        Self {
+            rows_per_block,
+            rows,
+            seed,
+            recent: Mutex::default(),
+        }
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    /// Where the rows at these positions of the epoch lie.
+    pub fn spans(&self, epoch: u64, positions: Range<u64>) -> Vec<Span> {
+        let order = self.order(epoch);
+        let first = order
+            .blocks
+            .partition_point(|&(_, end)| end <= positions.start);
+        let mut spans = Vec::new();
+        for &(block, end) in &order.blocks[first..] {
+            let start = end - u64::from(self.rows_per_block[block]);
+            if start >= positions.end {
+                break;
+            }
+            let rows = (positions.start.max(start) - start) as u32
+                ..(positions.end.min(end) - start) as u32;
+            if !rows.is_empty() {
+                spans.push(Span { block, rows });
+            }
+        }
+        spans
+    }
+
+    fn order(&self, epoch: u64) -> Arc<Order> {
+        let mut recent = self.recent.lock();
+        if let Some(order) = recent.iter().find(|order| order.epoch == epoch) {
+            return order.clone();
+        }
+        let mut blocks: Vec<_> = (0..self.rows_per_block.len())
+            .map(|block| (block, 0))
+            .collect();
+        if let Some(seed) = self.seed {
+            shuffle(&mut blocks, mix(mix(seed, BLOCK_SHUFFLE), epoch));
+        }
+        let mut rows = 0;
+        for (block, end) in &mut blocks {
+            rows += u64::from(self.rows_per_block[*block]);
+            *end = rows;
+        }
+        let order = Arc::new(Order { epoch, blocks });
+        recent.insert(0, order.clone());
+        recent.truncate(KEPT_ORDERS);
+        order
+    }
+}

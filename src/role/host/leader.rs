@@ -1,0 +1,257 @@
+//! The leader's use of `model_dir`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use tracing::info;
+
+use super::Host;
+use crate::checkpoint::{Claim, Damaged, ModelDir, Record};
+use crate::control::{Blueprint, Halt, LeaderDone, LeaderWork, Opened, Opening};
+use crate::data::Dataset;
+use crate::job::Job;
+use crate::protocol::{Code, Outcome};
+use crate::storage::{self, Hold};
+
+/// A term's claim on `model_dir`.
+pub struct Tenure {
+    term: u64,
+    model_dir: ModelDir,
+    generation: u64,
+    _hold: Hold,
+}
+
+fn failing(code: Code) -> impl Fn(anyhow::Error) -> Halt {
+    move |error| Outcome::from_error(code, &error).into()
+}
+
+impl Host {
+    pub(super) fn for_leader(&self, term: u64, work: LeaderWork) -> Result<LeaderDone, Halt> {
+        match work {
+            LeaderWork::Open(opening) => match self.open(&opening) {
+                Ok(opened) => Ok(LeaderDone::Opened(Box::new(opened))),
+                // A worker that cannot take over can still work.
+                Err(error) if opening.job_id.is_some() => Err(Halt::Resign(format!("{error:#}"))),
+                Err(error) => Err(failing(Code::BadInput)(error)),
+            },
+            LeaderWork::Claim {
+                model_dir,
+                record,
+                is_new,
+                cluster,
+            } => self.claim(term, self.model_dir(&model_dir), &record, is_new, cluster),
+            work => {
+                let tenure = self
+                    .tenure
+                    .lock()
+                    .clone()
+                    .filter(|tenure| tenure.term == term);
+                let superseded = || Halt::Resign("model_dir has a later claim".into());
+                let tenure = tenure.ok_or_else(superseded)?;
+                let latest = tenure
+                    .model_dir
+                    .latest_claim()
+                    .map_err(failing(Code::Failed))?;
+                if latest.is_some_and(|(generation, ..)| generation > tenure.generation) {
+                    return Err(superseded());
+                }
+                in_tenure(&tenure.model_dir, work).map_err(failing(Code::Failed))
+            }
+        }
+    }
+
+    fn open(&self, opening: &Opening) -> Result<Opened> {
+        let path = match &opening.model_dir {
+            Some(path) => path.clone(),
+            None => {
+                let path = std::path::absolute(storage::new_run_dir()?)?
+                    .display()
+                    .to_string();
+                info!("no --model_dir was given, so this run is in {path}");
+                path
+            }
+        };
+        let model_dir = self.model_dir(&path);
+        let record = model_dir.record()?;
+        if let Some(id) = &opening.job_id {
+            let is_ours = record.as_ref().is_some_and(|record| record.job_id == *id);
+            ensure!(is_ours, "this process does not see the job in {path}");
+        }
+        refuse_if_in_use(&model_dir, &opening.cluster)?;
+        let Some(record) = record else {
+            ensure!(
+                model_dir.latest(&[])?.is_none(),
+                "{path} has checkpoints but no job.json; put it back, or choose another --model_dir"
+            );
+            return Ok(Opened {
+                model_dir: path,
+                data_root: opening.data_root.clone().unwrap_or_default(),
+                job_id: self.random_name(),
+                job: opening.job.clone().context("no job was given")?,
+                stored: None,
+                finished: false,
+            });
+        };
+        let (job_id, data_root) = (record.job_id.clone(), record.data_root.clone());
+        let data_root = opening.data_root.clone().unwrap_or(data_root);
+        let stored = resumed(record, opening.job.as_ref(), &path)?;
+        if opening.has_data {
+            Dataset::open(&stored.job, &stored.survey, Path::new(&data_root))?;
+        }
+        Ok(Opened {
+            finished: is_finished(&model_dir, &stored)?,
+            model_dir: path,
+            data_root,
+            job_id,
+            job: stored.job.clone(),
+            stored: Some(Arc::new(stored)),
+        })
+    }
+
+    pub(super) fn has_finished(&self, path: &str, job: Option<&Job>) -> Result<bool> {
+        let model_dir = self.model_dir(path);
+        if !says_finished(&model_dir)? {
+            return Ok(false);
+        }
+        is_finished(
+            &model_dir,
+            &resumed(model_dir.record()?.context("no job")?, job, path)?,
+        )
+    }
+
+    fn claim(
+        &self,
+        term: u64,
+        model_dir: ModelDir,
+        record: &Record,
+        is_new: bool,
+        cluster: String,
+    ) -> Result<LeaderDone, Halt> {
+        let bad_input = failing(Code::BadInput);
+        refuse_if_in_use(&model_dir, &cluster).map_err(&bad_input)?;
+        let stored = model_dir.record().map_err(&bad_input)?;
+        if is_new && stored.is_some() {
+            return Err(Halt::Resign(
+                "another process began a job in model_dir meanwhile".into(),
+            ));
+        }
+        let nonce = self.random_name();
+        let leader = format!("process {}", std::process::id());
+        let claim = Claim {
+            leader,
+            cluster,
+            nonce: nonce.clone(),
+        };
+        let write = || {
+            let (generation, hold) = model_dir.claim(&claim)?;
+            // Two jobs may have passed the check above at the same moment. The later one yields.
+            if let Some(rival) = model_dir.held_claim(generation - 1)? {
+                ensure!(rival.cluster == claim.cluster, in_use(&model_dir, &rival));
+            }
+            model_dir.remove_summary()?;
+            if stored.as_ref() != Some(record) {
+                model_dir.put_record(record)?;
+            }
+            Ok((generation, hold))
+        };
+        let (generation, hold) = write().map_err(&bad_input)?;
+        let mut tenure = self.tenure.lock();
+        if tenure.as_ref().is_none_or(|tenure| tenure.term < term) {
+            *tenure = Some(Arc::new(Tenure {
+                term,
+                model_dir,
+                generation,
+                _hold: hold,
+            }));
+        }
+        Ok(LeaderDone::Claimed { generation, nonce })
+    }
+}
+
+fn in_tenure(model_dir: &ModelDir, work: LeaderWork) -> Result<LeaderDone> {
+    Ok(match work {
+        LeaderWork::FindCheckpoint { skip } => {
+            LeaderDone::Checkpoint(model_dir.latest(&skip)?.map(Arc::new))
+        }
+        LeaderWork::ReadPart { shard, era, part } => match model_dir.read_part(&part) {
+            Ok(bytes) => LeaderDone::PartRead {
+                shard,
+                era,
+                file: part.file,
+                bytes,
+            },
+            Err(error) if error.is::<Damaged>() => LeaderDone::PartDamaged {
+                era,
+                message: format!("{error:#}"),
+            },
+            Err(error) => return Err(error),
+        },
+        LeaderWork::WritePart { shard, part, bytes } => {
+            model_dir.put_part(&part, &bytes)?;
+            LeaderDone::PartWritten {
+                shard,
+                file: part.file,
+            }
+        }
+        LeaderWork::Commit { manifest, keep } => {
+            model_dir.commit(&manifest, keep)?;
+            LeaderDone::Committed(manifest)
+        }
+        LeaderWork::Summarise {
+            mut summary,
+            manifest,
+        } => {
+            summary.weights_sha256 = manifest.map(|m| model_dir.weights_sha256(&m)).transpose()?;
+            let summary = serde_json::to_value(summary)?;
+            model_dir.put_summary(&summary)?;
+            LeaderDone::Summarised(summary)
+        }
+        LeaderWork::Open(_) | LeaderWork::Claim { .. } => unreachable!("these need no tenure"),
+    })
+}
+
+fn in_use(model_dir: &ModelDir, claim: &Claim) -> String {
+    format!(
+        "{} is in use by another job, led by {}; stop that job, or choose another --model_dir",
+        model_dir.describe(),
+        claim.leader
+    )
+}
+
+/// A frozen leader of our own cluster still holds its claim, and may be superseded.
+fn refuse_if_in_use(model_dir: &ModelDir, cluster: &str) -> Result<()> {
+    match model_dir.latest_claim()? {
+        Some((_, claim, true)) if claim.cluster != cluster => bail!(in_use(model_dir, &claim)),
+        _ => Ok(()),
+    }
+}
+
+/// The stored job, with those changes in `given` that its checkpoints can follow.
+fn resumed(record: Record, given: Option<&Job>, path: &str) -> Result<Blueprint> {
+    let mut job = given.unwrap_or(&record.job).clone();
+    if let Some(conflict) = job.resume_conflict(&record.job) {
+        bail!(
+            "{path} holds another job: {} is {} there but {} here; undo that change, or choose \
+             another --model_dir",
+            conflict.key,
+            conflict.theirs,
+            conflict.ours
+        );
+    }
+    job.train.mode = record.job.train.mode;
+    job.train.batches_per_step = record.job.train.batches_per_step;
+    Blueprint::new(job, record.survey)
+}
+
+fn says_finished(model_dir: &ModelDir) -> Result<bool> {
+    Ok(model_dir
+        .summary()?
+        .is_some_and(|summary| summary["status"] == "finished"))
+}
+
+fn is_finished(model_dir: &ModelDir, blueprint: &Blueprint) -> Result<bool> {
+    let covers_plan =
+        |manifest: crate::checkpoint::Manifest| manifest.ledger.covers(0..blueprint.plan.steps());
+    Ok(says_finished(model_dir)? && model_dir.latest(&[])?.is_some_and(covers_plan))
+}

@@ -1,0 +1,244 @@
+//! What a seed stands for (a job and a cluster), and what must hold at the end.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::faults;
+use super::world::World;
+use crate::checkpoint::ModelDir;
+use crate::cluster::{Identity, Role};
+use crate::control::Settings;
+use crate::job::Job;
+use crate::kernels::Rng;
+use crate::protocol::Peer;
+use crate::storage::Memory;
+
+const ROWS: u64 = 61;
+const EPOCHS: u64 = 2;
+
+pub struct Fixture {
+    data: TempDir,
+    /// The digest of an undisturbed single process, for each sync job.
+    references: Mutex<BTreeMap<String, Value>>,
+}
+
+impl Fixture {
+    pub fn new() -> Self {
+        let data = tempfile::tempdir().unwrap();
+        for (name, ids) in [("rows-a.csv", 0..7), ("rows-b.csv", 7..ROWS)] {
+            let rows: String = ids
+                .map(|id| format!("{id},{},{},1000000\n", id * 7 % 11, id % 2))
+                .collect();
+            fs::write(data.path().join(name), format!("id,x,odd,target\n{rows}")).unwrap();
+        }
+        Self {
+            data,
+            references: Mutex::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    ps: u32,
+    workers: u32,
+    leader: Role,
+    /// Workers that are not listed, and join.
+    joiners: u32,
+}
+
+impl Shape {
+    const ALONE: Self = Self {
+        ps: 0,
+        workers: 1,
+        leader: Role::Worker,
+        joiners: 0,
+    };
+
+    pub fn draw(rng: &mut Rng) -> Self {
+        Self {
+            ps: rng.below(4) as u32,
+            workers: 1 + rng.below(3) as u32,
+            leader: [Role::Worker, Role::Chief, Role::Coordinator][rng.below(3) as usize],
+            joiners: u32::from(rng.below(4) == 0),
+        }
+    }
+
+    pub fn settings(self, job: &Job, data_root: &str) -> Vec<Settings> {
+        let peers = |role, indices: std::ops::Range<u32>| -> Vec<Peer> {
+            let peer = |index| Peer {
+                identity: Identity { role, index },
+                address: format!("{}{index}:1", Role::name(role)),
+            };
+            indices.map(peer).collect()
+        };
+        let (ps, workers) = (
+            peers(Role::Ps, 0..self.ps),
+            peers(Role::Worker, 0..self.workers),
+        );
+        let leaders = peers(self.leader, 0..u32::from(self.leader != Role::Worker));
+        let joiners = peers(Role::Worker, 100..100 + self.joiners);
+        let shards = if ps.is_empty() { &workers } else { &ps };
+        let listed = [&leaders[..], &workers].concat();
+        let settings = |me: &Peer| {
+            let (is_chief, joins) = (*me == listed[0], joiners.contains(me));
+            Settings {
+                me: me.clone(),
+                incarnation: 0,
+                shards: if joins { Vec::new() } else { shards.clone() },
+                hosts_shard: shards.contains(me),
+                join: joins.then(|| shards[shards.len() - 1].address.clone()),
+                listed: listed
+                    .iter()
+                    .filter(|_| !joins)
+                    .map(|peer| peer.identity)
+                    .collect(),
+                is_chief,
+                job: is_chief.then(|| job.clone()),
+                sets: Vec::new(),
+                model_dir: Some("model".into()),
+                data_root: is_chief.then(|| data_root.into()),
+                timeouts: job.timeouts,
+            }
+        };
+        listed
+            .iter()
+            .chain(&ps)
+            .chain(&joiners)
+            .map(settings)
+            .collect()
+    }
+}
+
+pub struct Scenario {
+    rng: Rng,
+    shape: Shape,
+    /// Sync if there are any.
+    lanes: Option<u64>,
+    checkpoint: Value,
+}
+
+impl Scenario {
+    pub fn draw(seed: u64) -> Self {
+        let mut rng = Rng::new(seed);
+        let checkpoint = match rng.below(3) {
+            0 => json!({"every_steps": 7, "keep": 2}),
+            1 => json!({"every_secs": 0.3, "keep": 1}),
+            _ => json!({}),
+        };
+        let lanes = (rng.below(2) == 0).then(|| 1 + rng.below(4));
+        Self {
+            shape: Shape::draw(&mut rng),
+            rng,
+            lanes,
+            checkpoint,
+        }
+    }
+
+    fn job(&self) -> Job {
+        let id = json!({"name": "id", "type": "identity", "size": ROWS});
+        let mut job = match self.lanes {
+            // Each visit adds exactly 1 to the row's weight.
+            None => json!({
+                "data": {"train": "rows-*.csv", "label": {"column": "target", "type": "number"}},
+                "features": [id],
+                "model": {"preset": "linear", "bias": false, "heads": [{"loss": "absolute_error"}]},
+                "optimizer": {"type": "sgd", "learning_rate": 1},
+                "train": {"mode": "async", "epochs": EPOCHS, "batch_size": 1},
+            }),
+            Some(lanes) => json!({
+                "data": {"train": "rows-*.csv", "label": {"column": "odd"}},
+                "features": [id, {"name": "x", "type": "numeric"}],
+                "model": {"preset": "mlp", "hidden": [4], "embedding_dim": 2, "dropout": 0.25},
+                "optimizer": {"type": "adam", "learning_rate": 0.05},
+                "train": {"mode": "sync", "epochs": EPOCHS, "batch_size": 2, "batches_per_step": lanes},
+            }),
+        };
+        job["data"]["eval"] = json!("rows-b.csv");
+        job["checkpoint"] = self.checkpoint.clone();
+        job["timeouts"] =
+            json!({"silence_secs": 1, "read_secs": 1, "peer_secs": 20, "stall_secs": 60});
+        Job::from_json(&job.to_string()).unwrap()
+    }
+
+    /// Returns how many faults hit the job before it ended.
+    pub fn run(mut self, fixture: &Fixture, with_faults: bool) -> Result<usize> {
+        let data_root = fixture.data.path().to_str().unwrap();
+        let (job, disk) = (self.job(), Memory::default());
+        tracing::info!(
+            "{:?}, lanes {:?}, checkpoint {}",
+            self.shape,
+            self.lanes,
+            self.checkpoint
+        );
+        let mut world = World::new(
+            self.rng.next_u64(),
+            &job,
+            data_root,
+            self.shape,
+            disk.clone(),
+        );
+        if with_faults {
+            faults::schedule(&mut world);
+        }
+        let hits = world.run()?;
+
+        let model_dir = ModelDir::new(Arc::new(disk));
+        let summary = model_dir.summary()?.context("no summary")?;
+        ensure!(summary["status"] == "finished", "{summary}");
+        ensure!(summary["rows_trained"] == EPOCHS * ROWS, "{summary}");
+        ensure!(summary["eval"]["rows"] == ROWS - 7, "{summary}");
+        if let Some(lanes) = self.lanes {
+            let reference = Self::reference(fixture, lanes)?;
+            ensure!(
+                result_of(&summary) == reference,
+                "other bits than one process gives: {summary}"
+            );
+        } else {
+            let (_, store) = model_dir.load_latest()?.context("no checkpoint")?;
+            let visits = store
+                .pull(&[&(0..ROWS).collect::<Vec<_>>()], false)
+                .rows
+                .concat();
+            ensure!(
+                visits == [EPOCHS as f32; ROWS as usize],
+                "rows were visited {visits:?} times"
+            );
+        }
+        Ok(hits)
+    }
+
+    fn reference(fixture: &Fixture, lanes: u64) -> Result<Value> {
+        let scenario = Self {
+            rng: Rng::new(0),
+            shape: Shape::ALONE,
+            lanes: Some(lanes),
+            checkpoint: json!({}),
+        };
+        let (job, key) = (scenario.job(), lanes.to_string());
+        if let Some(known) = fixture.references.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let disk = Memory::default();
+        let data_root = fixture.data.path().to_str().unwrap();
+        World::new(0, &job, data_root, scenario.shape, disk.clone()).run()?;
+        let reference = result_of(
+            &ModelDir::new(Arc::new(disk))
+                .summary()?
+                .context("no summary")?,
+        );
+        ensure!(reference[0].is_string(), "no digest");
+        fixture.references.lock().insert(key, reference.clone());
+        Ok(reference)
+    }
+}
+
+fn result_of(summary: &Value) -> Value {
+    json!([summary["weights_sha256"], summary["eval"]])
+}

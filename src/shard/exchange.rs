@@ -1,0 +1,269 @@
+//! The rules of push and pull on one loaded shard. They are why a step counts once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tracing::debug;
+
+use super::flaw::{self, Flaw};
+use super::update::{self, Update};
+use super::{Output, Store, Task};
+use crate::job::Mode;
+use crate::protocol::{Answer, Era, Ledger, LinkId, Load, Message, Push, Reply, Request, Tensors};
+
+/// Pushes wait while a save has had to copy more than this.
+const MAX_COPIED_BYTES: usize = 512 << 20;
+
+pub struct Exchange {
+    pub era: Era,
+    pub store: Arc<Store>,
+    pub ledger: Ledger,
+    /// `None` when open.
+    admit: Option<Ledger>,
+    mode: Mode,
+    tables: usize,
+    /// Sync: the pushes for the step after the ledger's last.
+    lanes: Vec<Option<Push>>,
+    applying: usize,
+    /// At most one request for each link, so a slow shard holds its workers back.
+    waiting: BTreeMap<LinkId, Request>,
+}
+
+impl Exchange {
+    pub fn new(load: &Load, store: Arc<Store>) -> Self {
+        Self {
+            era: load.era,
+            store,
+            ledger: load.ledger.clone(),
+            admit: Some(Ledger::default()),
+            mode: load.mode,
+            tables: load.layout.tables.len(),
+            lanes: vec![None; load.lanes as usize],
+            applying: 0,
+            waiting: BTreeMap::new(),
+        }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.admit.is_some() && self.applying == 0
+    }
+
+    pub fn set_admission(&mut self, admit: Option<Ledger>, out: &mut Vec<Output>) {
+        self.admit = admit;
+        self.advance(out);
+    }
+
+    pub fn applied(&mut self, out: &mut Vec<Output>) {
+        self.applying -= 1;
+        self.advance(out);
+    }
+
+    /// A push that waits outlives its link: other shards may have it, and a cut then needs it here.
+    pub fn link_closed(&mut self, link: LinkId) {
+        match self.waiting.get_mut(&link) {
+            Some(request) if self.mode == Mode::Async && request.push.is_some() => {
+                request.pull = None;
+            }
+            _ => drop(self.waiting.remove(&link)),
+        }
+    }
+
+    pub fn request(&mut self, link: LinkId, request: Request, out: &mut Vec<Output>) {
+        if request.era != self.era && !flaw::is(Flaw::NoEraCheck) {
+            return out.push(reply(link, request.id, Answer::WrongEra));
+        }
+        if let Err(error) = self.check(&request) {
+            return out.push(reply(
+                link,
+                request.id,
+                Answer::Invalid(format!("{error:#}")),
+            ));
+        }
+        if self
+            .waiting
+            .get(&link)
+            .is_some_and(|later| later.id > request.id)
+        {
+            return;
+        }
+        self.waiting.remove(&link);
+        let completed = self.mode == Mode::Sync && self.hold_lane(&request);
+        if let Some(request) = self.serve(link, request, out) {
+            self.waiting.insert(link, request);
+        }
+        if completed {
+            self.advance(out);
+        }
+    }
+
+    fn check(&self, request: &Request) -> Result<()> {
+        if let Some(push) = &request.push {
+            ensure!(
+                (push.lane as usize) < self.lanes.len(),
+                "no lane {}",
+                push.lane
+            );
+            ensure!(push.step < u64::MAX, "no step {}", push.step);
+            if push.rows > 0 {
+                self.store.check(&update::contribution(push, 1.0))?;
+            }
+        }
+        if let Some(pull) = &request.pull {
+            for ids in update::id_lists(&pull.ids, self.tables) {
+                self.store.check_ids(&ids)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the first copy of a lane. Returns whether it was the last one missing.
+    fn hold_lane(&mut self, request: &Request) -> bool {
+        let Some(push) = &request.push else {
+            return false;
+        };
+        let place = &mut self.lanes[push.lane as usize];
+        if push.step != self.ledger.count() || place.is_some() {
+            debug!("ignored a repeat of step {}, lane {}", push.step, push.lane);
+            return false;
+        }
+        debug!("holding step {}, lane {}", push.step, push.lane);
+        *place = Some(push.clone());
+        self.has_all_lanes()
+    }
+
+    fn has_all_lanes(&self) -> bool {
+        self.lanes.iter().all(Option::is_some)
+    }
+
+    fn admits(&self, step: u64) -> bool {
+        self.admit.as_ref().is_none_or(|admit| admit.contains(step))
+            && self.store.copied_bytes() <= MAX_COPIED_BYTES
+    }
+
+    /// Serves whatever no longer has to wait.
+    pub fn advance(&mut self, out: &mut Vec<Output>) {
+        let leader_commits = self.admit.is_some() || flaw::is(Flaw::EagerCommit);
+        if self.mode == Mode::Sync && leader_commits {
+            self.commit(out);
+        }
+        for (link, request) in std::mem::take(&mut self.waiting) {
+            if let Some(request) = self.serve(link, request, out) {
+                self.waiting.insert(link, request);
+            }
+        }
+    }
+
+    /// Gives the request back if it must wait.
+    fn serve(&mut self, link: LinkId, request: Request, out: &mut Vec<Output>) -> Option<Request> {
+        match self.mode {
+            Mode::Async => self.serve_async(link, request, out),
+            Mode::Sync => self.serve_sync(link, request, out),
+        }
+    }
+
+    fn serve_async(
+        &mut self,
+        link: LinkId,
+        mut request: Request,
+        out: &mut Vec<Output>,
+    ) -> Option<Request> {
+        let mut update = None;
+        if let Some(step) = request.push.as_ref().map(|push| push.step) {
+            if self.ledger.contains(step) && !flaw::is(Flaw::NoLedgerCheck) {
+                debug!("ignored a repeat of step {step}");
+            } else if self.admits(step) {
+                update = Some(self.record(step, request.push.take().into_iter().collect()));
+            } else {
+                return Some(request);
+            }
+        }
+        self.answer(link, request, update, out);
+        None
+    }
+
+    fn serve_sync(
+        &mut self,
+        link: LinkId,
+        request: Request,
+        out: &mut Vec<Output>,
+    ) -> Option<Request> {
+        let step = self.ledger.count();
+        let Some(pulled) = request.pull.as_ref().map(|pull| pull.step) else {
+            let past = request.push.as_ref().is_none_or(|push| push.step < step);
+            if !past && !self.has_all_lanes() {
+                return Some(request);
+            }
+            self.answer(link, request, None, out);
+            return None;
+        };
+        if pulled < step {
+            out.push(reply(link, request.id, Answer::MoveOn(step)));
+        } else if pulled == step && self.applying == 0 {
+            self.answer(link, request, None, out);
+        } else {
+            // Naming the next step proves that every shard holds all lanes of this one.
+            if pulled == step + 1 {
+                self.commit(out);
+            }
+            return Some(request);
+        }
+        None
+    }
+
+    fn commit(&mut self, out: &mut Vec<Output>) {
+        let step = self.ledger.count();
+        if self.has_all_lanes() && self.admits(step) {
+            let pushes = self.lanes.iter_mut().filter_map(Option::take).collect();
+            let update = self.record(step, pushes);
+            out.push(self.task(Some(update), None));
+        }
+    }
+
+    fn record(&mut self, step: u64, pushes: Vec<Push>) -> Update {
+        debug!("applying step {step}");
+        self.ledger.add(step..step + 1);
+        self.applying += 1;
+        Update {
+            number: self.ledger.count(),
+            pushes,
+        }
+    }
+
+    fn answer(
+        &self,
+        link: LinkId,
+        request: Request,
+        update: Option<Update>,
+        out: &mut Vec<Output>,
+    ) {
+        let ids = request.pull.map(|pull| pull.ids);
+        out.push(if update.is_none() && ids.is_none() {
+            reply(link, request.id, Answer::Done(Tensors::default()))
+        } else {
+            self.task(
+                update,
+                Some(update::Caller {
+                    link,
+                    id: request.id,
+                    ids,
+                }),
+            )
+        });
+    }
+
+    fn task(&self, update: Option<Update>, caller: Option<update::Caller>) -> Output {
+        let (era, store, tables) = (self.era, self.store.clone(), self.tables);
+        Output::Run(Task::Serve(update::Serve {
+            era,
+            store,
+            tables,
+            update,
+            caller,
+        }))
+    }
+}
+
+pub fn reply(link: LinkId, id: u64, answer: Answer) -> Output {
+    Output::Send(link, Message::Reply(Reply { id, answer }))
+}

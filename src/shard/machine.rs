@@ -1,0 +1,500 @@
+//! A shard as a state machine: whom it obeys, and what it does for them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde_json::Value;
+use tracing::info;
+
+use super::exchange::{Exchange, reply};
+use super::transfer::{Disk, Loading, PartProgress, Saving};
+use super::{Serve, Store};
+use crate::model::Layout;
+use crate::protocol::{
+    Answer, Code, Command, Era, Hello, LinkId, Load, Message, Name, Notice, Outcome, Part, Purpose,
+    Refusal, Status, Tensors, Transfer,
+};
+
+/// Ledgers reach the leader this often while they change.
+const STATUS_INTERVAL: Duration = Duration::from_millis(100);
+
+pub enum Output {
+    Send(LinkId, Message),
+    Run(Task),
+    Refuse(LinkId, Refusal),
+    /// The job is over.
+    End(Outcome),
+}
+
+pub enum Task {
+    Serve(Serve),
+    Initialise {
+        era: Era,
+        layout: Layout,
+        index: usize,
+        count: usize,
+    },
+    /// Without `bytes`, the part is read from the disk.
+    LoadPart {
+        era: Era,
+        store: Arc<Store>,
+        part: Part,
+        disk: Disk,
+        bytes: Option<Bytes>,
+    },
+    SavePart {
+        name: Name,
+        number: u32,
+        store: Arc<Store>,
+        disk: Disk,
+    },
+}
+
+pub enum Done {
+    Served {
+        era: Era,
+        applied: bool,
+        reply: Option<(LinkId, u64, Tensors)>,
+    },
+    Initialised {
+        era: Era,
+        store: Arc<Store>,
+    },
+    LoadedPart {
+        era: Era,
+        progress: PartProgress,
+    },
+    SavedPart {
+        name: Name,
+        progress: PartProgress,
+    },
+}
+
+#[derive(Default)]
+pub struct Shard {
+    notice: Notice,
+    callers: BTreeSet<LinkId>,
+    leaders: BTreeSet<LinkId>,
+    lease: Option<LinkId>,
+    generation: u64,
+    serial: u64,
+    /// The link of the leader being obeyed, and its claim.
+    attached: Option<(LinkId, Disk)>,
+    loading: Option<Loading>,
+    exchange: Option<Exchange>,
+    saving: Option<Saving>,
+    /// A part of a save is being made. The next save's snapshot must not start under it.
+    making_part: bool,
+    deferred: Vec<Command>,
+    place: (usize, usize),
+    hooks: Value,
+    unsaved: bool,
+    leaving: bool,
+    reported: (Status, Duration),
+}
+
+impl Shard {
+    pub fn notice(&self) -> &Notice {
+        &self.notice
+    }
+
+    pub fn has_leader(&self) -> bool {
+        !self.leaders.is_empty()
+    }
+
+    /// Whether exiting now would lose steps.
+    pub fn is_unsaved(&self) -> bool {
+        self.unsaved
+    }
+
+    pub fn is_saving(&self) -> bool {
+        self.saving.is_some()
+    }
+
+    pub fn leave(&mut self, out: &mut Vec<Output>) {
+        self.leaving = true;
+        self.report(out);
+    }
+
+    pub fn refusal(&self, hello: &Hello) -> Option<Refusal> {
+        let Purpose::Lead {
+            job_id,
+            holds_lease,
+        } = &hello.purpose
+        else {
+            return None;
+        };
+        if let Some(job) = self.notice.job.as_ref().filter(|job| job.id != *job_id) {
+            return Some(Refusal::Mismatch(format!(
+                "it belongs to another job, whose model_dir is {}; use that model_dir, or restart it",
+                job.model_dir
+            )));
+        }
+        (*holds_lease && self.lease.is_some()).then_some(Refusal::Superseded)
+    }
+
+    pub fn link_opened(&mut self, link: LinkId, hello: &Hello, out: &mut Vec<Output>) {
+        self.callers.insert(link);
+        if let Purpose::Lead { holds_lease, .. } = hello.purpose {
+            self.leaders.insert(link);
+            if holds_lease {
+                self.lease = Some(link);
+                self.notice.leader = Some(hello.from.clone());
+                return self.announce(out);
+            }
+        }
+        out.push(Output::Send(
+            link,
+            Message::Notice(Box::new(self.notice.clone())),
+        ));
+    }
+
+    pub fn link_closed(&mut self, link: LinkId, out: &mut Vec<Output>) {
+        self.callers.remove(&link);
+        self.leaders.remove(&link);
+        if self
+            .attached
+            .take_if(|(leader, _)| *leader == link)
+            .is_some()
+        {
+            self.drop_transfers(out);
+        }
+        if self.lease.take_if(|holder| *holder == link).is_some() {
+            self.notice.leader = None;
+            self.announce(out);
+        }
+        if let Some(exchange) = &mut self.exchange {
+            exchange.link_closed(link);
+        }
+    }
+
+    fn announce(&self, out: &mut Vec<Output>) {
+        self.broadcast(&Message::Notice(Box::new(self.notice.clone())), out);
+    }
+
+    fn broadcast(&self, message: &Message, out: &mut Vec<Output>) {
+        out.extend(
+            self.callers
+                .iter()
+                .map(|&link| Output::Send(link, message.clone())),
+        );
+    }
+
+    pub fn message(&mut self, link: LinkId, message: Message, out: &mut Vec<Output>) {
+        let leads = self.leaders.contains(&link);
+        match message {
+            Message::Request(request) => match &mut self.exchange {
+                Some(exchange) => exchange.request(link, request, out),
+                None => out.push(reply(link, request.id, Answer::WrongEra)),
+            },
+            Message::Command {
+                generation,
+                serial,
+                command,
+            } if leads => {
+                self.command(link, generation, serial, *command, out);
+            }
+            Message::Transfer(transfer) if leads => self.transfer(transfer, out),
+            Message::End {
+                generation,
+                outcome,
+            } if leads => {
+                // That the job is done stands in `model_dir`, so it is true whoever says it.
+                if generation >= self.generation || outcome.code == Code::Done {
+                    self.broadcast(
+                        &Message::End {
+                            generation,
+                            outcome: outcome.clone(),
+                        },
+                        out,
+                    );
+                    out.push(Output::End(outcome));
+                } else {
+                    out.push(Output::Refuse(link, Refusal::Superseded));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn command(
+        &mut self,
+        link: LinkId,
+        generation: u64,
+        serial: u64,
+        command: Command,
+        out: &mut Vec<Output>,
+    ) {
+        if generation < self.generation {
+            return out.push(Output::Refuse(link, Refusal::Superseded));
+        }
+        if generation == self.generation && serial <= self.serial {
+            return;
+        }
+        if let Command::Attach { job, nonce } = command {
+            self.drop_transfers(out);
+            let disk = Disk {
+                model_dir: job.model_dir.clone(),
+                generation,
+                nonce,
+            };
+            if let Some((old, _)) = self.attached.replace((link, disk))
+                && generation > self.generation
+            {
+                out.push(Output::Refuse(old, Refusal::Superseded));
+            }
+            if self.notice.job.as_ref() != Some(&job) {
+                self.notice.job = Some(job);
+                self.announce(out);
+            }
+        } else if self
+            .attached
+            .as_ref()
+            .is_some_and(|(leader, _)| *leader == link)
+        {
+            self.obey(command, out);
+        } else {
+            return;
+        }
+        (self.generation, self.serial) = (generation, serial);
+        self.report(out);
+    }
+
+    fn obey(&mut self, command: Command, out: &mut Vec<Output>) {
+        let must_wait = self.making_part && matches!(command, Command::Save(_));
+        if must_wait || !self.deferred.is_empty() {
+            return self.deferred.push(command);
+        }
+        match (command, &mut self.exchange, &self.attached) {
+            (Command::Load(load), ..) => self.load(load, out),
+            (Command::Open { hooks }, Some(exchange), _) => {
+                (self.hooks, self.unsaved) = (hooks, true);
+                exchange.set_admission(None, out);
+            }
+            (Command::Close { admit }, Some(exchange), _) => {
+                exchange.set_admission(Some(admit), out)
+            }
+            (Command::Save(name), Some(exchange), Some((_, disk))) => {
+                exchange.store.freeze();
+                out.push(
+                    self.saving
+                        .insert(Saving::new(name))
+                        .next_task(&exchange.store, disk),
+                );
+                self.making_part = true;
+            }
+            (Command::Release, ..) => self.unsaved = false,
+            _ => {}
+        }
+    }
+
+    fn load(&mut self, load: Load, out: &mut Vec<Output>) {
+        if load.index >= load.count || load.lanes == 0 {
+            return;
+        }
+        self.drop_transfers(out);
+        (self.exchange, self.unsaved) = (None, false);
+        let Load {
+            era, index, count, ..
+        } = load;
+        out.push(Output::Run(Task::Initialise {
+            era,
+            layout: load.layout.clone(),
+            index,
+            count,
+        }));
+        self.loading = Some(Loading::new(load));
+    }
+
+    fn drop_transfers(&mut self, out: &mut Vec<Output>) {
+        self.loading = None;
+        self.deferred.clear();
+        if let (Some(_), Some(exchange)) = (self.saving.take(), &mut self.exchange) {
+            exchange.store.thaw();
+            exchange.advance(out);
+        }
+    }
+
+    fn transfer(&mut self, transfer: Transfer, out: &mut Vec<Output>) {
+        match transfer {
+            Transfer::Got { era, file, bytes } => {
+                if let (Some(loading), Some((_, disk))) = (&mut self.loading, &self.attached)
+                    && loading.load.era == era
+                    && loading.receives(&file)
+                {
+                    let bytes = bytes.0.first().map(|blob| blob.bytes().clone());
+                    out.extend(loading.next_task(disk, Some(bytes.unwrap_or_default())));
+                }
+            }
+            Transfer::Stored { file } => {
+                if self
+                    .saving
+                    .as_mut()
+                    .is_some_and(|saving| saving.stored(&file))
+                {
+                    self.save_next_part(out);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn done(&mut self, done: Done, out: &mut Vec<Output>) {
+        match done {
+            Done::Served {
+                era,
+                applied,
+                reply: answer,
+            } => {
+                out.extend(
+                    answer.map(|(link, id, weights)| reply(link, id, Answer::Done(weights))),
+                );
+                if let Some(exchange) = self.exchange.as_mut().filter(|e| applied && e.era == era) {
+                    exchange.applied(out);
+                    if exchange.is_settled() {
+                        self.report(out);
+                    }
+                }
+            }
+            Done::Initialised { era, store } => {
+                if let Some(loading) = self.loading.as_mut().filter(|l| l.load.era == era) {
+                    loading.store = Some(store);
+                    self.load_next_part(out);
+                }
+            }
+            Done::LoadedPart { era, progress } => self.loaded_part(era, progress, out),
+            Done::SavedPart { name, progress } => {
+                self.making_part = false;
+                self.saved_part(name, progress, out);
+                for command in std::mem::take(&mut self.deferred) {
+                    self.obey(command, out);
+                }
+                if let Some(exchange) = &mut self.exchange {
+                    exchange.advance(out);
+                }
+            }
+        }
+    }
+
+    fn loaded_part(&mut self, era: Era, progress: PartProgress, out: &mut Vec<Output>) {
+        let loading = self
+            .loading
+            .as_mut()
+            .filter(|loading| loading.load.era == era);
+        let (Some(loading), Some((leader, _))) = (loading, &self.attached) else {
+            return;
+        };
+        match progress {
+            PartProgress::Wanted(part) => out.push(loading.ask(*leader, part)),
+            PartProgress::Failed { damaged, message } => self.fail(era, damaged, message, out),
+            _ => {
+                loading.part_loaded();
+                self.load_next_part(out);
+            }
+        }
+    }
+
+    fn load_next_part(&mut self, out: &mut Vec<Output>) {
+        let (Some(loading), Some((_, disk))) = (&self.loading, &self.attached) else {
+            return;
+        };
+        if let Some(task) = loading.next_task(disk, None) {
+            return out.push(task);
+        }
+        let Some(Loading {
+            load,
+            store: Some(store),
+            ..
+        }) = self.loading.take()
+        else {
+            return;
+        };
+        info!(
+            "hosting shard {} of {}, at step {}",
+            load.index,
+            load.count,
+            load.ledger.count()
+        );
+        self.exchange = Some(Exchange::new(&load, store));
+        (self.place, self.hooks) = ((load.index, load.count), load.hooks);
+        self.report(out);
+    }
+
+    fn saved_part(&mut self, name: Name, progress: PartProgress, out: &mut Vec<Output>) {
+        let saving = self.saving.as_mut().filter(|saving| saving.name == name);
+        let (Some(saving), Some((leader, _))) = (saving, &self.attached) else {
+            return;
+        };
+        match progress {
+            PartProgress::Finished(part) => {
+                saving.parts.push(part);
+                self.save_next_part(out);
+            }
+            PartProgress::Made(part, bytes) => out.push(saving.relay(*leader, part, bytes)),
+            PartProgress::Failed { damaged, message } => self.fail(name, damaged, message, out),
+            PartProgress::Exhausted | PartProgress::Wanted(_) => {
+                let saved = Transfer::Saved {
+                    name,
+                    parts: std::mem::take(&mut saving.parts),
+                };
+                out.push(Output::Send(*leader, Message::Transfer(saved)));
+                self.drop_transfers(out);
+            }
+        }
+    }
+
+    fn save_next_part(&mut self, out: &mut Vec<Output>) {
+        if let (Some(saving), Some(exchange), Some((_, disk))) =
+            (&self.saving, &self.exchange, &self.attached)
+        {
+            out.push(saving.next_task(&exchange.store, disk));
+            self.making_part = true;
+        }
+    }
+
+    fn fail(&mut self, name: Name, damaged: bool, message: String, out: &mut Vec<Output>) {
+        self.drop_transfers(out);
+        if let Some((leader, _)) = self.attached {
+            let failed = Transfer::Failed {
+                name,
+                damaged,
+                message,
+            };
+            out.push(Output::Send(leader, Message::Transfer(failed)));
+        }
+    }
+
+    pub fn tick(&mut self, now: Duration, out: &mut Vec<Output>) {
+        if now >= self.reported.1 + STATUS_INTERVAL && self.status() != self.reported.0 {
+            self.reported.1 = now;
+            self.report(out);
+        }
+    }
+
+    fn status(&self) -> Status {
+        let exchange = self.exchange.as_ref();
+        Status {
+            serial: self.serial,
+            era: exchange.map(|exchange| exchange.era),
+            place: self.place,
+            ledger: exchange
+                .map(|exchange| exchange.ledger.clone())
+                .unwrap_or_default(),
+            settled: exchange.is_some_and(Exchange::is_settled),
+            leaving: self.leaving,
+            hooks: self.hooks.clone(),
+        }
+    }
+
+    fn report(&mut self, out: &mut Vec<Output>) {
+        if let Some((leader, _)) = self.attached {
+            self.reported.0 = self.status();
+            out.push(Output::Send(
+                leader,
+                Message::Status(Box::new(self.reported.0.clone())),
+            ));
+        }
+    }
+}
