@@ -211,7 +211,7 @@ fn a_part_of_another_model_is_refused() {
             "deep/kernel has 9 in all",
         ),
         (
-            |layout| layout.variables[2].rule = layout.variables[0].rule,
+            |layout| layout.variables[2].rule = layout.variables[0].rule.clone(),
             "[1, 1] instead of F32 [3, 1]",
         ),
         (

@@ -16,6 +16,8 @@ pub struct Batch {
     pub inputs: Vec<Input>,
     /// A target or a class number for each row. Empty when the rows have no labels.
     pub labels: Vec<f32>,
+    /// How much each row counts. Empty when every row counts once.
+    pub weights: Vec<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +29,10 @@ pub enum Input {
 }
 
 impl Batch {
+    pub fn weight(&self, row: usize) -> f32 {
+        self.weights.get(row).copied().unwrap_or(1.0)
+    }
+
     /// What a job without data trains on. It counts as one row.
     pub fn without_data() -> Self {
         Self {

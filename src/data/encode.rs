@@ -1,7 +1,7 @@
 //! Turns parsed values into encoded rows, and encoded rows into batches.
 //!
 //! An encoded row has a fixed size: each feature in turn (4 bytes a number, 1 a pixel, 8 an id)
-//! and then the label. So any row of a cache is found by multiplying.
+//! then its weight if the job has one, and the label. So any row of a cache is found by multiplying.
 
 use std::ops::Range;
 
@@ -22,7 +22,11 @@ const ID_BYTES: usize = size_of::<u64>();
 
 pub(super) fn row_bytes(job: &Job, image_shape: &[usize]) -> usize {
     let features = job.features.iter().map(|f| feature_bytes(f, image_shape));
-    features.sum::<usize>() + NUMBER_BYTES
+    features.sum::<usize>() + NUMBER_BYTES * (1 + usize::from(has_weights(job)))
+}
+
+fn has_weights(job: &Job) -> bool {
+    job.data.as_ref().is_some_and(|data| data.weight.is_some())
 }
 
 fn feature_bytes(feature: &FeatureSpec, image_shape: &[usize]) -> usize {
@@ -137,6 +141,7 @@ pub(super) struct Encoder {
     pub schema: Schema,
     pub row_bytes: usize,
     features: Vec<Feature>,
+    has_weights: bool,
 }
 
 impl Encoder {
@@ -156,6 +161,7 @@ impl Encoder {
             },
             row_bytes: row_bytes(job, &survey.image_shape),
             features: Vec::new(),
+            has_weights: has_weights(job),
         };
         let (mut values, mut bytes) = (0..0, 0..0);
         for spec in &job.features {
@@ -248,7 +254,15 @@ impl Encoder {
                 (Transform::Pixels, _) => unreachable!("the parser gives every image its pixels"),
             }
         }
-        let label = match values.get(self.features.last().map_or(0, |f| f.values.end)) {
+        let rest = &values[self.features.last().map_or(0, |f| f.values.end)..];
+        if self.has_weights {
+            let weight = match rest {
+                [Value::Number(weight), _] => *weight as f32,
+                _ => 1.0,
+            };
+            out.extend_from_slice(&weight.to_ne_bytes());
+        }
+        let label = match rest.last() {
             Some(Value::Number(number)) => *number as f32,
             Some(Value::Id(class)) => *class as f32,
             _ => 0.0,
@@ -257,10 +271,15 @@ impl Encoder {
     }
 
     pub fn batch(&self, rows: &[&[u8]]) -> Batch {
+        let label = self.row_bytes - NUMBER_BYTES;
         Batch {
             rows: rows.len(),
             inputs: self.features.iter().map(|f| f.gather(rows)).collect(),
-            labels: numbers(rows, self.row_bytes - NUMBER_BYTES..self.row_bytes),
+            labels: numbers(rows, label..self.row_bytes),
+            weights: match self.has_weights {
+                true => numbers(rows, label - NUMBER_BYTES..label),
+                false => Vec::new(),
+            },
         }
     }
 }

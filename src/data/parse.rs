@@ -58,9 +58,11 @@ struct Cell {
     kind: Kind,
 }
 
-/// Reads one value for each column of each feature, in the job's order, and then the label.
+/// Reads one value for each column of each feature, in the job's order, then the row's weight if
+/// the job has one, and then the label.
 pub(super) struct Parser {
     cells: Vec<Cell>,
+    weight: Option<Cell>,
     label: Option<Cell>,
     label_suffix: String,
     missing: Vec<String>,
@@ -96,8 +98,11 @@ impl Parser {
             }),
         };
         let label = kind.map(|kind| Cell::new(columns, &data.label.column, kind, "data.label"));
+        let weight = data.weight.as_ref().filter(|_| label.is_some());
+        let weight = weight.map(|column| Cell::new(columns, column, Kind::Number, "data.weight"));
         Ok(Self {
             cells,
+            weight: weight.transpose()?,
             label: label.transpose()?,
             label_suffix: data.label.strip_suffix.clone().unwrap_or_default(),
             missing: data.missing.clone(),
@@ -124,10 +129,23 @@ impl Parser {
         for cell in &self.cells {
             values.push(self.value(cell, record, record.fields[cell.field].clone())?);
         }
+        if let Some(cell) = &self.weight {
+            values.push(self.weight(cell, record)?);
+        }
         if let Some(cell) = &self.label {
             values.push(self.label(cell, record)?);
         }
         Ok(())
+    }
+
+    fn weight(&self, cell: &Cell, record: &Record) -> Result<Value, String> {
+        match self.value(cell, record, record.fields[cell.field].clone()) {
+            Ok(Value::Number(weight)) if weight >= 0.0 => Ok(Value::Number(weight)),
+            _ => Err(cell.fault(
+                record.field(cell.field),
+                "is not a weight; use a number, 0 or more",
+            )),
+        }
     }
 
     fn label(&self, cell: &Cell, record: &Record) -> Result<Value, String> {

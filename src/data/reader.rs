@@ -185,6 +185,7 @@ fn name_columns(
         // An empty file, such as an unused partition, lacks no column.
         let mut columns: Vec<_> = columns_in_use(job)
             .chain([&data.label.column])
+            .chain(&data.weight)
             .cloned()
             .collect();
         columns.sort();
@@ -196,6 +197,10 @@ fn name_columns(
         Some(mut columns) if !is_header => {
             if matches!(labels, Labels::Ignored) && first.len() + 1 == columns.len() {
                 columns.retain(|column| *column != data.label.column);
+            } else if let (Labels::Ignored, Some(weight)) = (labels, &data.weight)
+                && first.len() + 2 == columns.len()
+            {
+                columns.retain(|column| *column != data.label.column && column != weight);
             }
             (columns, false)
         }

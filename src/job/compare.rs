@@ -19,6 +19,8 @@ const FREE_ON_RESUME: &[&str] = &[
     "data.eval",
     "data.max_bad_rows",
     "model.watch",
+    "optimizer.clip_norm",
+    "optimizer.clip_value",
     "train.epochs",
     "train.max_steps",
     "train.step_delay_ms",
@@ -61,7 +63,11 @@ impl Job {
 
     /// The first change from `stored` that its checkpoints cannot follow.
     pub fn resume_conflict(&self, stored: &Job) -> Option<Difference> {
-        let is_free = |key: &str| FREE_ON_RESUME.contains(&key) || key.ends_with(".learning_rate");
+        let is_free = |key: &str| {
+            FREE_ON_RESUME.contains(&key)
+                || key.ends_with(".learning_rate")
+                || (key.contains("optimizer") && key.ends_with(".schedule"))
+        };
         differ("", &json!(self), &json!(stored), &is_free)
     }
 }

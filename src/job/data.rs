@@ -30,6 +30,8 @@ pub struct DataSpec {
     #[serde(default)]
     pub missing: Vec<String>,
     pub label: LabelSpec,
+    /// A column of numbers: how much each row counts in the loss and the metrics.
+    pub weight: Option<String>,
     #[serde(default)]
     pub max_bad_rows: u64,
 }
@@ -114,6 +116,9 @@ impl DataSpec {
                 bail!("data.columns names {name:?} twice; give each column its own name");
             }
             self.check_column("data.label.column", &self.label.column)?;
+        }
+        if let Some(weight) = &self.weight {
+            self.check_column("data.weight", weight)?;
         }
         self.label.validate()
     }

@@ -7,6 +7,7 @@ mod json;
 mod model;
 mod optimizer;
 mod ranges;
+mod schedule;
 mod set;
 #[cfg(test)]
 mod tests;
@@ -28,6 +29,7 @@ pub use model::{
     ModelSpec, Preset, RegressionLoss,
 };
 pub use optimizer::{OptimizerKind, OptimizerSpec};
+pub use schedule::{ScheduleKind, ScheduleSpec};
 pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec};
 
 /// Room for large vocabularies, but not for a data file given by mistake.

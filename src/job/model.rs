@@ -32,6 +32,8 @@ pub struct ModelSpec {
     pub layers: Vec<LayerSpec>,
     /// Left out: one head on the last layer, of the kind that the label calls for.
     pub heads: Vec<HeadSpec>,
+    /// Each class's factor in the training loss. A class that is not named has 1.
+    pub class_weights: BTreeMap<String, f32>,
     /// Layers whose values are printed during training.
     pub watch: Vec<String>,
 }
@@ -162,6 +164,12 @@ impl ModelSpec {
         }
         for (index, head) in self.heads.iter().enumerate() {
             head.validate(&format!("model.heads[{index}]"))?;
+        }
+        for (class, weight) in &self.class_weights {
+            ensure!(
+                *weight >= 0.0 && weight.is_finite(),
+                "model.class_weights.{class} is {weight}; use a finite number, 0 or more"
+            );
         }
         Ok(())
     }

@@ -1,16 +1,21 @@
 //! The job's `optimizer` section. See `docs/models.md`.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::model::refuse_other_keys;
+use super::schedule::ScheduleSpec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OptimizerKind {
     Sgd,
+    Momentum,
+    Nesterov,
     Adagrad,
+    Rmsprop,
     Adam,
+    Adamw,
     Ftrl,
 }
 
@@ -22,6 +27,13 @@ pub struct OptimizerSpec {
     #[serde(rename = "type")]
     pub kind: Option<OptimizerKind>,
     pub learning_rate: Option<f64>,
+    /// A group without one follows the section's.
+    pub schedule: Option<ScheduleSpec>,
+    pub momentum: Option<f64>,
+    pub rho: Option<f64>,
+    #[serde(alias = "centred")]
+    pub centered: Option<bool>,
+    pub weight_decay: Option<f64>,
     pub initial_accumulator: Option<f64>,
     pub epsilon: Option<f64>,
     pub beta1: Option<f64>,
@@ -31,6 +43,10 @@ pub struct OptimizerSpec {
     pub l2_shrinkage: Option<f64>,
     pub beta: Option<f64>,
     pub learning_rate_power: Option<f64>,
+    /// The largest size of any one value of a batch's gradient.
+    pub clip_value: Option<f64>,
+    /// The largest norm of a batch's whole gradient.
+    pub clip_norm: Option<f64>,
     /// In a group: the pattern that its variables' names match, such as `wide/*`.
     pub variables: Option<String>,
     /// The first group that matches a variable updates it.
@@ -66,17 +82,50 @@ impl Range {
 
 impl OptimizerSpec {
     pub fn validate(&self) -> Result<()> {
+        for (name, limit) in self.clip_limits() {
+            Range::Positive.check(&format!("optimizer.{name}"), limit)?;
+        }
+        self.validate_section("optimizer")
+    }
+
+    /// Checks a second optimizer, found under `section`, whose gradients come already clipped.
+    pub fn validate_as(&self, section: &str) -> Result<()> {
+        self.refuse_clipping(section)?;
+        self.validate_section(section)
+    }
+
+    fn clip_limits(&self) -> impl Iterator<Item = (&str, f64)> {
+        let limits = [
+            ("clip_value", self.clip_value),
+            ("clip_norm", self.clip_norm),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(name, limit)| Some((name, limit?)))
+    }
+
+    fn refuse_clipping(&self, key: &str) -> Result<()> {
+        match self.clip_limits().next() {
+            Some((name, _)) => bail!(
+                "{key}.{name}: clipping applies to the whole gradient; move it to optimizer.{name}"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn validate_section(&self, section: &str) -> Result<()> {
         ensure!(
             self.variables.is_none(),
-            "optimizer.variables only applies to a group; move it into an entry of optimizer.groups"
+            "{section}.variables only applies to a group; move it into an entry of {section}.groups"
         );
-        self.validate_settings("optimizer")?;
+        self.validate_settings(section)?;
         for (index, group) in self.groups.iter().enumerate() {
-            let key = format!("optimizer.groups[{index}]");
+            let key = format!("{section}.groups[{index}]");
             ensure!(
                 group.groups.is_empty(),
-                "{key}.groups: groups do not nest; list them all in optimizer.groups"
+                "{key}.groups: groups do not nest; list them all in {section}.groups"
             );
+            group.refuse_clipping(&key)?;
             let pattern = group.variables.as_deref().ok_or_else(|| {
                 anyhow!("{key}.variables is missing; give a name pattern such as \"wide/*\"")
             })?;
@@ -105,10 +154,19 @@ impl OptimizerSpec {
     }
 
     fn complete(&self, group: &Self) -> Self {
+        let schedule = group.schedule.clone().or_else(|| self.schedule.clone());
         if group.kind.is_some() {
-            return group.clone();
+            return Self {
+                schedule,
+                ..group.clone()
+            };
         }
         Self {
+            schedule,
+            momentum: group.momentum.or(self.momentum),
+            rho: group.rho.or(self.rho),
+            centered: group.centered.or(self.centered),
+            weight_decay: group.weight_decay.or(self.weight_decay),
             kind: self.kind,
             learning_rate: group.learning_rate.or(self.learning_rate),
             initial_accumulator: group.initial_accumulator.or(self.initial_accumulator),
@@ -126,20 +184,27 @@ impl OptimizerSpec {
 
     fn validate_settings(&self, key: &str) -> Result<()> {
         let kind = self.chosen_kind();
-        let allowed: &[&str] = match kind {
-            OptimizerKind::Sgd => &["learning_rate"],
-            OptimizerKind::Adagrad => &["learning_rate", "initial_accumulator", "epsilon"],
-            OptimizerKind::Adam => &["learning_rate", "beta1", "beta2", "epsilon"],
-            OptimizerKind::Ftrl => &[
-                "learning_rate",
+        let own: &[&str] = match kind {
+            OptimizerKind::Sgd => &[],
+            OptimizerKind::Momentum | OptimizerKind::Nesterov => &["momentum"],
+            OptimizerKind::Adagrad => &["initial_accumulator", "epsilon"],
+            OptimizerKind::Rmsprop => &[
+                "rho",
+                "momentum",
+                "epsilon",
                 "initial_accumulator",
-                "l1",
-                "l2",
+                "centered",
+            ],
+            OptimizerKind::Adam => &["beta1", "beta2", "epsilon"],
+            OptimizerKind::Adamw => &["beta1", "beta2", "epsilon", "weight_decay"],
+            OptimizerKind::Ftrl => &[
+                "initial_accumulator",
                 "l2_shrinkage",
                 "beta",
                 "learning_rate_power",
             ],
         };
+        let allowed = [&["learning_rate", "l1", "l2"], own].concat();
         // Whatever is divided by must not be zero.
         let positive_if = |divides| {
             if divides {
@@ -148,13 +213,10 @@ impl OptimizerSpec {
                 Range::NotNegative
             }
         };
-        let has_epsilon = self.epsilon.is_some_and(|epsilon| epsilon >= 1e-30);
+        let has_epsilon =
+            kind == OptimizerKind::Rmsprop || self.epsilon.is_some_and(|epsilon| epsilon >= 1e-30);
         let settings = [
-            (
-                "learning_rate",
-                self.learning_rate,
-                positive_if(kind == OptimizerKind::Ftrl),
-            ),
+            ("learning_rate", self.learning_rate, Range::NotNegative),
             (
                 "initial_accumulator",
                 self.initial_accumulator,
@@ -163,8 +225,11 @@ impl OptimizerSpec {
             (
                 "epsilon",
                 self.epsilon,
-                positive_if(kind == OptimizerKind::Adam),
+                positive_if(kind != OptimizerKind::Adagrad),
             ),
+            ("momentum", self.momentum, Range::Decay),
+            ("rho", self.rho, Range::Decay),
+            ("weight_decay", self.weight_decay, Range::NotNegative),
             ("beta1", self.beta1, Range::Decay),
             ("beta2", self.beta2, Range::Decay),
             ("l1", self.l1, Range::NotNegative),
@@ -178,8 +243,14 @@ impl OptimizerSpec {
             ),
         ];
         let owner = format!("the optimizer {}", serde_json::to_string(&kind)?);
-        let given = settings.map(|(name, value, _)| (name, value.is_some()));
-        refuse_other_keys(key, &owner, &given, allowed)?;
+        let mut given = settings
+            .map(|(name, value, _)| (name, value.is_some()))
+            .to_vec();
+        given.push(("centered", self.centered.is_some()));
+        refuse_other_keys(key, &owner, &given, &allowed)?;
+        if let Some(schedule) = &self.schedule {
+            schedule.validate(&format!("{key}.schedule"))?;
+        }
         for (name, value, range) in settings {
             if let Some(value) = value {
                 range.check(&format!("{key}.{name}"), value)?;

@@ -8,7 +8,7 @@ mod vector;
 pub use matrix::{matrix, product};
 pub use random::{Rng, mix, mix_name, shuffle, unit};
 pub use threads::{among_threads, set_threads};
-pub use vector::{add_scaled, all_finite, flush, scale_into, vectorized};
+pub use vector::{add_scaled, all_finite, flush, scale_into, sum_of_squares, vectorized};
 
 #[cfg(test)]
 mod tests;

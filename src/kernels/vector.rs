@@ -57,3 +57,27 @@ pub fn all_finite(values: &[f32]) -> bool {
     );
     largest < f32::INFINITY.to_bits()
 }
+
+/// In 64 bits, so that it cannot overflow, and in an order that is the same for any vector width.
+pub fn sum_of_squares(values: &[f32]) -> f64 {
+    const LANES: usize = 16;
+    let square = |value: &f32| f64::from(*value) * f64::from(*value);
+    let (blocks, tail) = values.as_chunks::<LANES>();
+    let tail: f64 = tail.iter().map(square).sum();
+    if blocks.is_empty() {
+        return tail;
+    }
+    let lanes = vectorized(
+        #[inline(always)]
+        || {
+            let mut lanes = [0.0; LANES];
+            for block in blocks {
+                for (lane, value) in lanes.iter_mut().zip(block) {
+                    *lane += square(value);
+                }
+            }
+            lanes
+        },
+    );
+    lanes.iter().sum::<f64>() + tail
+}

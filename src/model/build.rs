@@ -59,6 +59,7 @@ pub fn graph(
         let node = builder.values(name).context("model.watch")?;
         builder.graph.watch.push(node);
     }
+    builder.graph.class_weights = head::class_weights(&spec.class_weights, &builder.graph.heads)?;
     check_all_used(&builder.graph)?;
     check_groups(&builder.graph, optimizer)?;
     Ok(builder.graph)

@@ -12,6 +12,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// At least one.
     pub heads: Vec<Head>,
+    /// By class number, for training. Empty when all are 1.
+    pub class_weights: Vec<f32>,
     pub watch: Vec<usize>,
     pub layout: Layout,
 }

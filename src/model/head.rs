@@ -1,8 +1,12 @@
 //! Heads: a layer's values turned into a loss, its gradient, scores and predictions.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::build::unknown_name;
+use super::classes::{Confusion, Ranking, Reliability};
 use super::graph::Node;
 use super::layers::sigmoid;
 use super::metrics::Tally;
@@ -94,6 +98,29 @@ fn classes_of(schema: &Schema) -> Result<Vec<String>> {
     }
 }
 
+/// The weight of each class by its number, or nothing if none is named.
+pub fn class_weights(named: &BTreeMap<String, f32>, heads: &[Head]) -> Result<Vec<f32>> {
+    if named.is_empty() {
+        return Ok(Vec::new());
+    }
+    let Some(classes) = heads.iter().find_map(Head::classes) else {
+        bail!(
+            "model.class_weights is given, but the model predicts no classes; weigh its rows with data.weight"
+        );
+    };
+    if let Some(name) = named.keys().find(|name| !classes.contains(name)) {
+        let known = classes.iter().map(String::as_str);
+        bail!(
+            "model.class_weights names {}",
+            unknown_name(name, "a class", known)
+        );
+    }
+    Ok(classes
+        .iter()
+        .map(|class| named.get(class).copied().unwrap_or(1.0))
+        .collect())
+}
+
 impl Head {
     pub fn new(spec: &HeadSpec, index: usize, node: &Node, schema: &Schema) -> Result<Self> {
         let width = node.width();
@@ -133,28 +160,41 @@ impl Head {
         })
     }
 
-    pub fn kind(&self) -> HeadKind {
-        match self.task {
-            Task::Regression(..) => HeadKind::Regression,
-            Task::Binary(_) => HeadKind::Binary,
-            Task::MultiClass(_) => HeadKind::MultiClass,
+    /// Their names by number, or none for a regression.
+    pub fn classes(&self) -> Option<&[String]> {
+        match &self.task {
+            Task::Regression(..) => None,
+            Task::Binary(classes) | Task::MultiClass(classes) => Some(classes),
         }
     }
 
     /// The weighted loss summed over the rows. Adds the gradient of its *mean* to `gradient`.
-    pub fn loss(&self, outputs: &[f32], batch: &Batch, mut gradient: Option<&mut [f32]>) -> f64 {
+    ///
+    /// The mean divides by the rows, not by their weight, so that batches add up to a larger one.
+    pub fn loss(
+        &self,
+        outputs: &[f32],
+        batch: &Batch,
+        class_weights: &[f32],
+        mut gradient: Option<&mut [f32]>,
+    ) -> f64 {
         let scale = self.weight / batch.rows as f32;
+        let by_class = !class_weights.is_empty() && self.classes().is_some();
         let mut sum = 0.0;
         for (row, outputs) in outputs.chunks_exact(self.width).enumerate() {
+            let mut weight = batch.weight(row);
+            if by_class {
+                weight *= class_weights[batch.labels[row] as usize];
+            }
             let gradient = gradient
                 .as_deref_mut()
                 .map(|all| &mut all[row * self.width..][..self.width]);
             let add = |slopes: &dyn Fn(usize) -> f32| {
                 for (at, gradient) in gradient.into_iter().flatten().enumerate() {
-                    *gradient += flush(slopes(at), MIN_GRADIENT) * scale;
+                    *gradient += flush(slopes(at), MIN_GRADIENT) * (scale * weight);
                 }
             };
-            sum += match &self.task {
+            let loss = match &self.task {
                 Task::Regression(loss, target) => {
                     let (target, share) = (target.of_row(batch, row), (self.width as f32).recip());
                     add(&|at| regression_slope(*loss, outputs[at] - target) * share);
@@ -173,36 +213,49 @@ impl Head {
                     f64::from(softmax.surprise(outputs[label]))
                 }
             };
+            sum += loss * f64::from(weight);
         }
         sum * f64::from(self.weight)
     }
 
+    /// Fills in the sums of a new tally, other than its loss.
     pub fn score(&self, outputs: &[f32], batch: &Batch, tally: &mut Tally) {
-        let rows = outputs.chunks_exact(self.width);
-        let labelled = rows.clone().zip(&batch.labels);
-        match &self.task {
+        let rows = outputs.chunks_exact(self.width).enumerate();
+        let weight = |row| f64::from(batch.weight(row));
+        let classes = match &self.task {
+            Task::Binary(classes) | Task::MultiClass(classes) => classes.len(),
             Task::Regression(_, target) => {
                 let squared = |(row, outputs)| {
-                    mean_error(
-                        RegressionLoss::SquaredError,
-                        outputs,
-                        target.of_row(batch, row),
-                    )
+                    let target = target.of_row(batch, row);
+                    weight(row) * mean_error(RegressionLoss::SquaredError, outputs, target)
                 };
-                tally.add_squared_error(rows.enumerate().map(squared).sum());
+                tally.squared_error = rows.map(squared).sum();
+                return;
             }
-            Task::Binary(_) | Task::MultiClass(_) => {
-                let correct = labelled
-                    .clone()
-                    .filter(|&(outputs, &label)| class_of(outputs) == label as usize);
-                tally.add_correct(correct.count());
-                if self.width <= 2 {
-                    tally.add_ranked(labelled.map(|(outputs, &label)| match *outputs {
-                        [negative, positive] => (positive - negative, label == 1.0),
-                        _ => (outputs[0], label == 1.0),
-                    }));
-                }
-            }
+        };
+        let rows = rows.map(|(row, logits)| (logits, batch.labels[row] as usize, weight(row)));
+        let decided = rows
+            .clone()
+            .map(|(logits, label, weight)| (label, class_of(logits), weight));
+        tally.confusion = Confusion::of(decided, classes);
+        if classes == 2 {
+            let ranked = rows.map(|(logits, label, weight)| match *logits {
+                [negative, positive] => (positive - negative, label == 1, weight),
+                _ => (logits[0], label == 1, weight),
+            });
+            tally.ranking = Ranking::of(ranked.clone());
+            tally.reliability = Reliability::of(
+                ranked.map(|(logit, positive, weight)| (sigmoid(logit), positive, weight)),
+            );
+        } else {
+            tally.reliability = Reliability::of(rows.map(|(logits, label, weight)| {
+                let best = class_of(logits);
+                (
+                    Softmax::new(logits).probability(logits[best]),
+                    best == label,
+                    weight,
+                )
+            }));
         }
     }
 

@@ -67,6 +67,13 @@ impl Lookup {
         self.starts[table][shard]..self.starts[table][shard + 1]
     }
 
+    /// Each place in `ids[table]` once, in the order in which the batch first uses it.
+    pub(super) fn places_by_first_use(&self, table: usize) -> impl Iterator<Item = usize> {
+        let mut seen = vec![false; self.ids[table].len()];
+        let places = self.places[table].iter().map(|&place| place as usize);
+        places.filter(move |&place| !std::mem::replace(&mut seen[place], true))
+    }
+
     /// For each row of the batch, the places of its ids among the table's pulled rows.
     pub(super) fn bags<'a>(
         &'a self,

@@ -3,31 +3,26 @@
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Watched;
-use crate::job::HeadKind;
-
-/// A logit's bin is its sign, its exponent and this many bits of its mantissa. The bins are thus
-/// equally fine for a model whose logits all lie near zero and for a confident one.
-const BIN_MANTISSA_BITS: u32 = 9;
-/// Logits are clamped to these magnitudes, which allows about 31,000 bins.
-const LOGIT_MAGNITUDES: (f32, f32) = (1e-6, 1e3);
+use super::classes::{Calibration, ClassMetrics, Confusion, Ranking, Reliability};
+use crate::data::Batch;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     rows: u64,
+    /// Of all rows together. Each of the sums below counts a row by its weight.
+    weight: f64,
     #[serde(deserialize_with = "null_as_nan")]
-    loss: f64,
+    pub(super) loss: f64,
     #[serde(deserialize_with = "null_as_nan")]
-    squared_error: f64,
-    correct: u64,
-    /// Only those with rows, in ascending order.
-    bins: Vec<Bin>,
+    pub(super) squared_error: f64,
+    pub(super) confusion: Confusion,
+    pub(super) ranking: Ranking,
+    pub(super) reliability: Reliability,
     #[serde(deserialize_with = "nulls_as_nan")]
     watched: Watched,
 }
 
-/// A bin's number, its negative rows and its positive rows. A tuple, to be short on the wire.
-type Bin = (i32, u64, u64);
-
+/// What does not apply to the model, or is undefined on these rows, is left out.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Metrics {
     pub rows: u64,
@@ -39,12 +34,29 @@ pub struct Metrics {
     pub auc: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rmse: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pr_auc: Option<f64>,
+    /// Like `recall`: that of the second of two classes, or else the mean over the classes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recall: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub classes: Option<Vec<ClassMetrics>>,
+    /// A row for each label and a column for each prediction, in the order of `classes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confusion_matrix: Option<Vec<Vec<f64>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
 }
 
 impl Tally {
-    pub(super) fn new(rows: usize, watched: Watched) -> Self {
+    pub(super) fn new(batch: &Batch, watched: Watched) -> Self {
         Self {
-            rows: rows as u64,
+            rows: batch.rows as u64,
+            weight: (0..batch.rows)
+                .map(|row| f64::from(batch.weight(row)))
+                .sum(),
             watched,
             ..Self::default()
         }
@@ -52,10 +64,12 @@ impl Tally {
 
     pub fn merge(&mut self, other: &Self) {
         self.rows += other.rows;
+        self.weight += other.weight;
         self.loss += other.loss;
         self.squared_error += other.squared_error;
-        self.correct += other.correct;
-        self.add_bins(other.bins.iter().copied());
+        self.confusion.merge(&other.confusion);
+        self.ranking.merge(&other.ranking);
+        self.reliability.merge(&other.reliability);
         if self.watched.is_empty() {
             self.watched.clone_from(&other.watched);
         }
@@ -66,71 +80,45 @@ impl Tally {
         &self.watched
     }
 
-    pub(super) fn add_loss(&mut self, sum: f64) {
-        self.loss += sum;
-    }
-
-    pub(super) fn add_squared_error(&mut self, sum: f64) {
-        self.squared_error += sum;
-    }
-
-    pub(super) fn add_correct(&mut self, rows: usize) {
-        self.correct += rows as u64;
-    }
-
-    /// Each item is a row's logit and whether its label is the positive class.
-    pub(super) fn add_ranked(&mut self, rows: impl Iterator<Item = (f32, bool)>) {
-        self.add_bins(
-            rows.map(|(logit, positive)| (bin_of(logit), (!positive).into(), positive.into())),
-        );
-    }
-
-    fn add_bins(&mut self, bins: impl Iterator<Item = Bin>) {
-        self.bins.extend(bins);
-        // The stable sort merges two sorted runs in linear time.
-        self.bins.sort_by_key(|bin| bin.0);
-        self.bins.dedup_by(|next, kept| {
-            let same = next.0 == kept.0;
-            if same {
-                kept.1 += next.1;
-                kept.2 += next.2;
-            }
-            same
-        });
-    }
-
-    pub(super) fn metrics(&self, kind: HeadKind) -> Metrics {
-        if self.rows == 0 {
-            return Metrics::default();
-        }
-        let rows = self.rows as f64;
-        let is_regression = kind == HeadKind::Regression;
-        Metrics {
+    /// A regression has no `classes`.
+    pub(super) fn metrics(&self, classes: Option<&[String]>) -> Metrics {
+        let mut metrics = Metrics {
             rows: self.rows,
-            loss: self.loss / rows,
-            accuracy: (!is_regression).then(|| self.correct as f64 / rows),
-            auc: self.auc(),
-            rmse: is_regression.then(|| (self.squared_error / rows).sqrt()),
+            ..Metrics::default()
+        };
+        if self.weight == 0.0 {
+            return metrics;
         }
-    }
-
-    /// The chance that a positive row outranks a negative one; a tie counts half.
-    fn auc(&self) -> Option<f64> {
-        let (mut negatives, mut positives, mut wins) = (0.0, 0.0, 0.0);
-        for &(_, negative, positive) in &self.bins {
-            wins += positive as f64 * (negatives + negative as f64 / 2.0);
-            negatives += negative as f64;
-            positives += positive as f64;
+        metrics.loss = self.loss / self.weight;
+        let Some(names) = classes else {
+            metrics.rmse = Some((self.squared_error / self.weight).sqrt());
+            return metrics;
+        };
+        let classes = self.confusion.by_class(names);
+        let confusion_matrix = self.confusion.matrix(names.len());
+        Metrics {
+            accuracy: Some(self.confusion.correct() / self.weight),
+            auc: self.ranking.auc(),
+            pr_auc: self.ranking.average_precision(),
+            precision: overall(&classes, |class| class.precision),
+            recall: overall(&classes, |class| class.recall),
+            classes: confusion_matrix.is_some().then_some(classes),
+            confusion_matrix,
+            calibration: self.reliability.calibration(),
+            ..metrics
         }
-        (negatives > 0.0 && positives > 0.0).then(|| wins / (negatives * positives))
     }
 }
 
-fn bin_of(logit: f32) -> i32 {
-    let coarse = |magnitude: f32| (magnitude.to_bits() >> (23 - BIN_MANTISSA_BITS)) as i32;
-    let (least, most) = LOGIT_MAGNITUDES;
-    let bin = coarse(logit.abs().max(least).min(most)) - coarse(least);
-    if logit < 0.0 { -bin } else { bin }
+/// The mean is over the classes that were present or predicted, and an undefined value counts as 0.
+fn overall(classes: &[ClassMetrics], value: fn(&ClassMetrics) -> Option<f64>) -> Option<f64> {
+    if let [_, positive] = classes {
+        return value(positive);
+    }
+    let seen = classes
+        .iter()
+        .filter(|class| class.precision.or(class.recall).is_some());
+    Some(seen.clone().filter_map(value).sum::<f64>() / seen.count() as f64)
 }
 
 /// JSON writes what is not finite as null. A model that diverged must still be able to say so.

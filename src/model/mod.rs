@@ -4,6 +4,8 @@
 //! list of nodes (`graph`). A batch goes through it (`pass`, `layers`) to the heads (`head`).
 
 mod build;
+mod classes;
+mod clip;
 mod graph;
 mod head;
 mod layers;
@@ -20,6 +22,7 @@ use anyhow::{Result, ensure};
 use crate::data::{Batch, Schema};
 use crate::job::{Job, ModelSpec, OptimizerSpec};
 use crate::kernels::among_threads;
+use clip::Clipping;
 use graph::Graph;
 #[cfg(test)]
 pub use layout::Init;
@@ -61,6 +64,7 @@ pub struct Pass {
 #[derive(Debug)]
 pub struct Model {
     graph: Graph,
+    clipping: Clipping,
 }
 
 impl Model {
@@ -81,7 +85,10 @@ impl Model {
         optimizer: &OptimizerSpec,
         schema: &Schema,
     ) -> Result<Self> {
-        build::graph(seed, model, optimizer, schema).map(|graph| Self { graph })
+        Ok(Self {
+            graph: build::graph(seed, model, optimizer, schema)?,
+            clipping: Clipping::new(optimizer),
+        })
     }
 
     pub fn layout(&self) -> &Layout {
@@ -93,7 +100,7 @@ impl Model {
         Lookup::new(&self.graph, batch, shards)
     }
 
-    /// One forward and backward pass. The batch's number seeds its dropout.
+    /// One forward and backward pass, and any clipping. The batch's number seeds its dropout.
     pub fn gradients(
         &self,
         workspace: &mut Workspace,
@@ -109,9 +116,13 @@ impl Model {
             lookup,
             weights,
             Some(batch_number),
-            |run, workspace| Pass {
-                loss: run.backward(workspace, out),
-                watched: self.watched(run, workspace),
+            |run, workspace| {
+                let loss = run.backward(workspace, out);
+                self.clipping.apply(out, self.layout(), lookup);
+                Pass {
+                    loss,
+                    watched: self.watched(run, workspace),
+                }
             },
         )
     }
@@ -125,10 +136,10 @@ impl Model {
         weights: Weights,
     ) -> Tally {
         self.forward(workspace, batch, lookup, weights, None, |run, workspace| {
-            let mut tally = Tally::new(batch.rows, self.watched(run, workspace));
+            let mut tally = Tally::new(batch, self.watched(run, workspace));
             for (index, head) in self.graph.heads.iter().enumerate() {
                 let outputs = run.values(workspace, head.node);
-                tally.add_loss(head.loss(outputs, batch, None));
+                tally.loss += head.loss(outputs, batch, &[], None);
                 if index == 0 {
                     head.score(outputs, batch, &mut tally);
                 }
@@ -138,7 +149,7 @@ impl Model {
     }
 
     pub fn metrics(&self, tally: &Tally) -> Metrics {
-        tally.metrics(self.graph.heads[0].kind())
+        tally.metrics(self.graph.heads[0].classes())
     }
 
     pub fn prediction_columns(&self) -> Vec<String> {

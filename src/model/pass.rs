@@ -65,7 +65,8 @@ impl Run<'_> {
         let mut loss = 0.0;
         for head in &self.graph.heads {
             let gradient = self.gradient_of(&mut gradients, head.node);
-            loss += head.loss(self.values(workspace, head.node), self.batch, gradient);
+            let outputs = self.values(workspace, head.node);
+            loss += head.loss(outputs, self.batch, &self.graph.class_weights, gradient);
         }
         for (index, _) in learning().rev() {
             let (earlier, rest) = gradients.split_at_mut(index);

@@ -1,85 +1,153 @@
-//! An optimizer with all its settings. The defaults are those of TensorFlow 1.
+//! An optimizer with all its settings. The defaults are TensorFlow 1's, and Keras's for AdamW.
 
 use serde::{Deserialize, Serialize};
 
-use super::update::{Adagrad, Adam, Ftrl, Sgd, Update};
-use crate::job::{OptimizerKind, OptimizerSpec};
+use super::schedule;
+use super::update::Update;
+use crate::job::{OptimizerKind, OptimizerSpec, ScheduleSpec};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    pub method: Method,
+    pub learning_rate: f64,
+    pub penalties: Penalties,
+    pub schedule: Option<ScheduleSpec>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Rule {
-    Sgd {
-        learning_rate: f64,
+pub enum Method {
+    Sgd,
+    Momentum {
+        momentum: f64,
+        nesterov: bool,
     },
     Adagrad {
-        learning_rate: f64,
         initial_accumulator: f64,
         epsilon: f64,
     },
+    RmsProp {
+        initial_accumulator: f64,
+        rho: f64,
+        momentum: f64,
+        epsilon: f64,
+        centered: bool,
+    },
     Adam {
-        learning_rate: f64,
         beta1: f64,
         beta2: f64,
         epsilon: f64,
     },
     Ftrl {
-        learning_rate: f64,
         initial_accumulator: f64,
-        l1: f64,
-        l2: f64,
         l2_shrinkage: f64,
         beta: f64,
         learning_rate_power: f64,
     },
 }
 
-impl Rule {
-    /// The rule that a job's `optimizer` section gives the named variable or table.
-    pub fn for_variable(optimizer: &OptimizerSpec, variable: &str) -> Self {
-        let spec = optimizer.for_variable(variable);
+/// What pulls weights towards zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Penalties {
+    pub l1: f64,
+    pub l2: f64,
+    pub weight_decay: f64,
+}
+
+impl Method {
+    fn of(spec: &OptimizerSpec) -> Self {
+        let adam = |epsilon| Self::Adam {
+            beta1: spec.beta1.unwrap_or(0.9),
+            beta2: spec.beta2.unwrap_or(0.999),
+            epsilon: spec.epsilon.unwrap_or(epsilon),
+        };
         match spec.chosen_kind() {
-            OptimizerKind::Sgd => Self::Sgd {
-                learning_rate: spec.learning_rate.unwrap_or(0.01),
+            OptimizerKind::Sgd => Self::Sgd,
+            kind @ (OptimizerKind::Momentum | OptimizerKind::Nesterov) => Self::Momentum {
+                momentum: spec.momentum.unwrap_or(0.9),
+                nesterov: kind == OptimizerKind::Nesterov,
             },
             OptimizerKind::Adagrad => Self::Adagrad {
-                learning_rate: spec.learning_rate.unwrap_or(0.05),
                 initial_accumulator: spec.initial_accumulator.unwrap_or(0.1),
                 epsilon: spec.epsilon.unwrap_or(0.0),
             },
-            OptimizerKind::Adam => Self::Adam {
-                learning_rate: spec.learning_rate.unwrap_or(0.001),
-                beta1: spec.beta1.unwrap_or(0.9),
-                beta2: spec.beta2.unwrap_or(0.999),
-                epsilon: spec.epsilon.unwrap_or(1e-8),
+            OptimizerKind::Rmsprop => Self::RmsProp {
+                initial_accumulator: spec.initial_accumulator.unwrap_or(1.0),
+                rho: spec.rho.unwrap_or(0.9),
+                momentum: spec.momentum.unwrap_or(0.0),
+                epsilon: spec.epsilon.unwrap_or(1e-10),
+                centered: spec.centered.unwrap_or(false),
             },
+            OptimizerKind::Adam => adam(1e-8),
+            OptimizerKind::Adamw => adam(1e-7),
             OptimizerKind::Ftrl => Self::Ftrl {
-                learning_rate: spec.learning_rate.unwrap_or(0.05),
                 initial_accumulator: spec.initial_accumulator.unwrap_or(0.1),
-                l1: spec.l1.unwrap_or(0.0),
-                l2: spec.l2.unwrap_or(0.0),
                 l2_shrinkage: spec.l2_shrinkage.unwrap_or(0.0),
                 beta: spec.beta.unwrap_or(0.0),
                 learning_rate_power: spec.learning_rate_power.unwrap_or(-0.5),
             },
         }
     }
+}
+
+impl Rule {
+    /// The rule that an optimizer section gives the named variable or table.
+    pub fn for_variable(optimizer: &OptimizerSpec, variable: &str) -> Self {
+        let spec = optimizer.for_variable(variable);
+        let method = Method::of(&spec);
+        let learning_rate = match method {
+            Method::Sgd | Method::Momentum { .. } => 0.01,
+            Method::Adagrad { .. } | Method::Ftrl { .. } => 0.05,
+            Method::RmsProp { .. } | Method::Adam { .. } => 0.001,
+        };
+        let weight_decay = if spec.chosen_kind() == OptimizerKind::Adamw {
+            0.004
+        } else {
+            0.0
+        };
+        Self {
+            method,
+            learning_rate: spec.learning_rate.unwrap_or(learning_rate),
+            penalties: Penalties {
+                l1: spec.l1.unwrap_or(0.0),
+                l2: spec.l2.unwrap_or(0.0),
+                weight_decay: spec.weight_decay.unwrap_or(weight_decay),
+            },
+            schedule: spec.schedule,
+        }
+    }
+
+    /// The rule of an optimizer section written as JSON.
+    #[cfg(test)]
+    pub fn from_json(section: serde_json::Value) -> Self {
+        let spec: OptimizerSpec = serde_json::from_value(section).unwrap();
+        spec.validate().unwrap();
+        Self::for_variable(&spec, "weights")
+    }
 
     /// The floats of state that each weight has.
     pub fn slots(&self) -> usize {
-        match self {
-            Self::Sgd { .. } => 0,
-            Self::Adagrad { .. } => 1,
-            Self::Adam { .. } | Self::Ftrl { .. } => 2,
+        match self.method {
+            Method::Sgd => 0,
+            Method::Momentum { .. } | Method::Adagrad { .. } => 1,
+            Method::RmsProp {
+                momentum, centered, ..
+            } => 1 + usize::from(centered) + usize::from(momentum > 0.0),
+            Method::Adam { .. } | Method::Ftrl { .. } => 2,
         }
     }
 
     pub fn initial_slot(&self, slot: usize) -> f32 {
-        match *self {
-            Self::Adagrad {
+        match self.method {
+            Method::Adagrad {
                 initial_accumulator,
                 ..
             }
-            | Self::Ftrl {
+            | Method::RmsProp {
+                initial_accumulator,
+                ..
+            }
+            | Method::Ftrl {
                 initial_accumulator,
                 ..
             } if slot == 0 => initial_accumulator as f32,
@@ -87,49 +155,25 @@ impl Rule {
         }
     }
 
+    /// The scheduled learning rate of update number `step`, counted from 1.
+    pub fn rate_at(&self, step: u64) -> f32 {
+        let schedule = self.schedule.as_ref();
+        (self.learning_rate
+            * schedule.map_or(1.0, |schedule| schedule::factor(schedule, step.max(1))))
+            as f32
+    }
+
     /// The arithmetic of update number `step`, counted from 1.
     pub fn at_step(&self, step: u64) -> Update {
-        match *self {
-            Self::Sgd { learning_rate } => Update::Sgd(Sgd {
-                rate: learning_rate as f32,
-            }),
-            Self::Adagrad {
-                learning_rate,
-                epsilon,
-                ..
-            } => Update::Adagrad(Adagrad {
-                rate: learning_rate as f32,
-                epsilon: epsilon as f32,
-            }),
-            Self::Adam {
-                learning_rate,
-                beta1,
-                beta2,
-                epsilon,
-            } => {
-                let warmed = |beta| 1.0 - libm::pow(beta, step.max(1) as f64);
-                Update::Adam(Adam {
-                    rate: (learning_rate * warmed(beta2).sqrt() / warmed(beta1)) as f32,
-                    mean_gain: (1.0 - beta1) as f32,
-                    square_gain: (1.0 - beta2) as f32,
-                    epsilon: epsilon as f32,
-                })
-            }
-            Self::Ftrl {
-                learning_rate,
-                l1,
-                l2,
-                l2_shrinkage,
-                beta,
-                learning_rate_power,
-                ..
-            } => Update::Ftrl(Ftrl {
-                inverse_rate: learning_rate.recip() as f32,
-                power: -learning_rate_power as f32,
-                l1: l1 as f32,
-                damping: (beta / learning_rate + 2.0 * l2) as f32,
-                shrinkage: (2.0 * l2_shrinkage) as f32,
-            }),
+        let warmed = |beta| 1.0 - libm::pow(beta, step.max(1) as f64);
+        Update {
+            method: self.method,
+            penalties: self.penalties,
+            rate: self.rate_at(step),
+            bias_correction: match self.method {
+                Method::Adam { beta1, beta2, .. } => (warmed(beta2).sqrt() / warmed(beta1)) as f32,
+                _ => 1.0,
+            },
         }
     }
 }

@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::Rule;
+use super::rule::{Method, Penalties};
 use crate::job::OptimizerSpec;
 use crate::kernels::Rng;
 
@@ -10,7 +11,7 @@ fn spec(section: Value) -> anyhow::Result<OptimizerSpec> {
 }
 
 fn rule(section: Value) -> Rule {
-    Rule::for_variable(&spec(section).unwrap(), "w")
+    Rule::from_json(section)
 }
 
 fn initial_state(rule: &Rule, len: usize) -> Vec<f32> {
@@ -26,13 +27,24 @@ fn rules() -> Vec<Rule> {
     let adam =
         json!({"type": "adam", "learning_rate": 0.1, "beta1": 0.8, "beta2": 0.95, "epsilon": 0.01});
     let adagrad = json!({"type": "adagrad", "initial_accumulator": 0, "epsilon": 0.01});
-    [json!({"type": "sgd"}), adagrad, adam, ftrl, any_power]
-        .map(rule)
-        .into()
+    let mut sections = vec![adagrad, adam, ftrl, any_power];
+    for kind in [
+        "sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam", "adamw",
+    ] {
+        sections.push(json!({"type": kind, "learning_rate": 0.02}));
+        sections.push(json!({"type": kind, "learning_rate": 0.002, "l1": 0.05, "l2": 0.2}));
+    }
+    for (centered, momentum) in [(true, 0.0), (false, 0.5), (true, 0.5)] {
+        sections.push(
+            json!({"type": "rmsprop", "rho": 0.8, "centered": centered, "momentum": momentum}),
+        );
+    }
+    sections.push(json!({"type": "adamw", "learning_rate": 0.01, "weight_decay": 2}));
+    sections.into_iter().map(rule).collect()
 }
 
 /// a and b start at zero and the loss is mean((a + b − 100)²). The answers for a + b were computed
-/// in 64 bits, and TensorFlow 2.22 gives the last three within 1e-5.
+/// in 64 bits, and TensorFlow 2.22 gives those of 20 steps within 1e-5.
 #[test]
 fn optimizers_give_their_known_answers() {
     for (section, steps, expected) in [
@@ -52,6 +64,28 @@ fn optimizers_give_their_known_answers() {
             20,
             14.396034,
         ),
+        (
+            json!({"type": "momentum", "learning_rate": 0.001}),
+            20,
+            22.732501,
+        ),
+        (
+            json!({"type": "nesterov", "learning_rate": 0.001}),
+            20,
+            23.909268,
+        ),
+        (
+            json!({"type": "rmsprop", "learning_rate": 0.1}),
+            20,
+            5.6623838,
+        ),
+        // Keras's defaults.
+        (
+            json!({"type": "rmsprop", "learning_rate": 0.1, "initial_accumulator": 0, "epsilon": 1e-7}),
+            20,
+            5.6629559,
+        ),
+        (json!({"type": "adamw", "learning_rate": 1}), 20, 37.370738),
         // From zero and without penalties, FTRL is Adagrad.
         (json!({"type": "ftrl", "learning_rate": 1}), 20, 14.724724),
     ] {
@@ -68,19 +102,43 @@ fn optimizers_give_their_known_answers() {
 }
 
 /// The formulas of `docs/models.md`, as written there, in 64 bits.
-fn plain_step(rule: Rule, t: i32, w: f64, [a, b]: [f64; 2], g: f64) -> (f64, [f64; 2]) {
-    match rule {
-        Rule::Sgd { learning_rate } => (w - learning_rate * g, [a, b]),
-        Rule::Adagrad {
-            learning_rate,
+fn plain_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64, [f64; 3]) {
+    let (
+        rate,
+        Penalties {
+            l1,
+            l2,
+            weight_decay,
+        },
+    ) = (rule.learning_rate, rule.penalties);
+    let (unpenalized, g) = (g, g + l1 * w.signum() + 2.0 * l2 * w);
+    let w = w - rate * weight_decay * w;
+    match rule.method {
+        Method::Sgd => (w - rate * g, [a, b, c]),
+        Method::Momentum { momentum, nesterov } => {
+            let u = momentum * a + g;
+            (
+                w - rate * if nesterov { g + momentum * u } else { u },
+                [u, b, c],
+            )
+        }
+        Method::Adagrad { epsilon, .. } => {
+            let n = a + g * g;
+            (w - rate * g / (n + epsilon).sqrt(), [n, b, c])
+        }
+        Method::RmsProp {
+            rho,
+            momentum,
             epsilon,
+            centered,
             ..
         } => {
-            let n = a + g * g;
-            (w - learning_rate * g / (n + epsilon).sqrt(), [n, b])
+            let (v, m) = (rho * a + (1.0 - rho) * g * g, rho * b + (1.0 - rho) * g);
+            let spread = if centered { v - m * m } else { v };
+            let u = momentum * c + rate * g / (spread + epsilon).sqrt();
+            (w - u, [v, m, u])
         }
-        Rule::Adam {
-            learning_rate,
+        Method::Adam {
             beta1,
             beta2,
             epsilon,
@@ -89,23 +147,21 @@ fn plain_step(rule: Rule, t: i32, w: f64, [a, b]: [f64; 2], g: f64) -> (f64, [f6
                 beta1 * a + (1.0 - beta1) * g,
                 beta2 * b + (1.0 - beta2) * g * g,
             );
-            let rate = learning_rate * (1.0 - beta2.powi(t)).sqrt() / (1.0 - beta1.powi(t));
-            (w - rate * m / (v.sqrt() + epsilon), [m, v])
+            let rate = rate * (1.0 - beta2.powi(t)).sqrt() / (1.0 - beta1.powi(t));
+            (w - rate * m / (v.sqrt() + epsilon), [m, v, c])
         }
-        Rule::Ftrl {
-            learning_rate,
-            l1,
-            l2,
+        Method::Ftrl {
             l2_shrinkage,
             beta,
             learning_rate_power,
             ..
         } => {
-            let (n, p) = (a + g * g, -learning_rate_power);
-            let z = b + g + 2.0 * l2_shrinkage * w - (n.powf(p) - a.powf(p)) * w / learning_rate;
+            let (g, p) = (unpenalized, -learning_rate_power);
+            let n = a + g * g;
+            let z = b + g + 2.0 * l2_shrinkage * w - (n.powf(p) - a.powf(p)) * w / rate;
             (
-                (z.clamp(-l1, l1) - z) / ((n.powf(p) + beta) / learning_rate + 2.0 * l2),
-                [n, z],
+                (z.clamp(-l1, l1) - z) / ((n.powf(p) + beta) / rate + 2.0 * l2),
+                [n, z, c],
             )
         }
     }
@@ -116,12 +172,15 @@ fn every_setting_follows_the_plain_formula() {
     let mut rng = Rng::new(1);
     for rule in rules() {
         let (mut weights, mut state) = ([0.4], initial_state(&rule, 1));
-        let mut plain = (0.4, [0, 1].map(|slot| f64::from(rule.initial_slot(slot))));
+        let mut plain = (
+            0.4,
+            [0, 1, 2].map(|slot| f64::from(rule.initial_slot(slot))),
+        );
         for step in 1..=50 {
             let gradient = rng.unit() - 0.4;
             rule.at_step(step as u64)
                 .apply(&mut weights, &mut state, &[gradient]);
-            plain = plain_step(rule, step, plain.0, plain.1, gradient.into());
+            plain = plain_step(&rule, step, plain.0, plain.1, gradient.into());
             assert!(
                 (f64::from(weights[0]) - plain.0).abs() < 1e-5,
                 "{rule:?} at step {step}"
@@ -198,18 +257,12 @@ fn the_first_matching_group_decides() {
         ]}),
     )
     .unwrap();
-    let adagrad = |learning_rate| Rule::Adagrad {
-        learning_rate,
-        initial_accumulator: 0.1,
-        epsilon: 0.5,
-    };
+    let adagrad = |rate| rule(json!({"type": "adagrad", "learning_rate": rate, "epsilon": 0.5}));
     assert_eq!(Rule::for_variable(&spec, "deep/output/bias"), adagrad(0.2));
     assert_eq!(Rule::for_variable(&spec, "wide/bias"), adagrad(0.7));
     assert_eq!(
         Rule::for_variable(&spec, "wide/embedding/age"),
-        Rule::Sgd {
-            learning_rate: 0.01
-        }
+        rule(json!({"type": "sgd", "learning_rate": 0.01}))
     );
 }
 
@@ -224,12 +277,33 @@ fn bad_settings_name_their_key() {
         (json!({"beta2": 1}), "optimizer.beta2 is 1.0"),
         (json!({"epsilon": 0}), "optimizer.epsilon is 0.0"),
         (
-            json!({"type": "sgd", "l1": 1}),
-            "optimizer.l1 does not apply to the optimizer \"sgd\"",
+            json!({"type": "sgd", "momentum": 0.5}),
+            "optimizer.momentum does not apply to the optimizer \"sgd\"",
         ),
         (
-            json!({"type": "ftrl", "learning_rate": 0}),
-            "optimizer.learning_rate is 0.0",
+            json!({"type": "nesterov", "momentum": 1}),
+            "optimizer.momentum is 1.0",
+        ),
+        (
+            json!({"weight_decay": 0.1}),
+            "optimizer.weight_decay does not apply",
+        ),
+        (json!({"clip_norm": 0}), "optimizer.clip_norm is 0.0"),
+        (
+            json!({"groups": [{"variables": "a", "clip_value": 1}]}),
+            "move it to optimizer.clip_value",
+        ),
+        (
+            json!({"schedule": {"type": "cosine"}}),
+            "optimizer.schedule.decay_steps is missing",
+        ),
+        (
+            json!({"schedule": {"decay_steps": 5}}),
+            "optimizer.schedule.decay_steps does not apply",
+        ),
+        (
+            json!({"schedule": {"type": "piecewise", "boundaries": [5], "factors": [1]}}),
+            "give 2",
         ),
         (
             json!({"type": "adagrad", "initial_accumulator": 0}),
@@ -245,11 +319,94 @@ fn bad_settings_name_their_key() {
             "optimizer.groups[0].variables is \"a[\"",
         ),
         (
-            json!({"groups": [{"variables": "a", "l1": 1}]}),
-            "optimizer.groups[0].l1 does not apply",
+            json!({"groups": [{"variables": "a", "rho": 0.5}]}),
+            "optimizer.groups[0].rho does not apply",
         ),
     ] {
         let message = spec(section).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn schedules_give_their_rates() {
+    let check = |schedule: Value, expected: &[(u64, f32)]| {
+        let rule = rule(json!({"type": "sgd", "learning_rate": 2, "schedule": schedule}));
+        for &(step, rate) in expected {
+            let mut weights = [0.0];
+            rule.at_step(step).apply(&mut weights, &mut [], &[-1.0]);
+            assert!(
+                (weights[0] - rate).abs() < 1e-6,
+                "{rule:?} at step {step}: {weights:?}"
+            );
+            assert_eq!(rule.rate_at(step), weights[0]);
+        }
+    };
+    check(
+        json!({"warmup_steps": 4}),
+        &[(1, 0.5), (3, 1.5), (4, 2.0), (u64::MAX, 2.0)],
+    );
+    check(
+        json!({"type": "piecewise", "boundaries": [3, 7], "factors": [1, 0.1, 0.01]}),
+        &[(1, 2.0), (3, 2.0), (4, 0.2), (7, 0.2), (8, 0.02)],
+    );
+    let mut exponential = json!({"type": "exponential", "decay_steps": 10, "decay_rate": 0.25});
+    check(
+        exponential.clone(),
+        &[(1, 2.0), (6, 1.0), (11, 0.5), (21, 0.125)],
+    );
+    exponential["staircase"] = json!(true);
+    check(exponential, &[(10, 2.0), (11, 0.5), (20, 0.5)]);
+    check(
+        json!({"type": "cosine", "warmup_steps": 10, "decay_steps": 30, "final_factor": 0.2}),
+        &[
+            (5, 1.0),
+            (11, 2.0),
+            (21, 1.6),
+            (26, 1.2),
+            (41, 0.4),
+            (99, 0.4),
+        ],
+    );
+}
+
+#[test]
+fn groups_follow_the_sections_schedule_unless_they_have_one() {
+    let spec = spec(json!({"schedule": {"warmup_steps": 2}, "groups": [
+        {"variables": "a", "type": "sgd", "learning_rate": 1},
+        {"variables": "b", "learning_rate": 1, "schedule": {}},
+    ]}))
+    .unwrap();
+    assert_eq!(
+        ["a", "b"].map(|name| Rule::for_variable(&spec, name).rate_at(1)),
+        [0.5, 1.0]
+    );
+}
+
+#[test]
+fn scaling_an_update_scales_its_rate() {
+    for rule in rules() {
+        let slower = Rule {
+            learning_rate: rule.learning_rate / 4.0,
+            ..rule.clone()
+        };
+        let [scaled, expected] = [rule.at_step(3).scaled(0.25), slower.at_step(3)].map(|update| {
+            let (mut weights, mut state) = ([0.4], initial_state(&rule, 1));
+            update.apply(&mut weights, &mut state, &[0.7]);
+            (weights, state)
+        });
+        assert_eq!(scaled, expected, "{rule:?}");
+    }
+}
+
+#[test]
+fn ftrl_keeps_its_weights_when_the_rate_falls() {
+    let rule = rule(json!({"type": "ftrl"}));
+    let (mut weights, mut state) = ([0.0], initial_state(&rule, 1));
+    rule.at_step(1).apply(&mut weights, &mut state, &[-3.0]);
+    let learned = weights[0];
+    rule.at_step(2)
+        .scaled(0.0)
+        .apply(&mut weights, &mut state, &[1.0]);
+    assert!(learned > 0.04 && (weights[0] - learned).abs() < 1e-7);
 }

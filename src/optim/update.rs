@@ -1,26 +1,35 @@
-//! Each optimizer as a formula for one weight, and the two fused loops that apply a formula.
+//! An optimizer at one step, and the two fused loops that apply its formula.
 
 use std::array;
 
-use crate::kernels::{flush, vectorized};
+use super::formula::{
+    Adagrad, Adam, AnyPowerFtrl, Formula, Ftrl, Momentum, Penalized, RmsProp, Sgd,
+};
+use super::rule::{Method, Penalties};
+use crate::kernels::vectorized;
 
-/// A gradient below this counts as zero in a square, which would otherwise be denormal.
-const MIN_SQUARED_GRADIENT: f32 = 1e-15;
-/// Decaying state below this becomes zero, well before it or its products are denormal.
-const MIN_STATE: f32 = 1e-30;
 /// Table rows are updated in blocks of this many weights: one vector on most CPUs.
 const BLOCK: usize = 8;
 
 /// An optimizer at one step. A weight's result never depends on where its slice begins or ends.
 #[derive(Clone, Copy, Debug)]
-pub enum Update {
-    Sgd(Sgd),
-    Adagrad(Adagrad),
-    Adam(Adam),
-    Ftrl(Ftrl),
+pub struct Update {
+    pub(super) method: Method,
+    pub(super) penalties: Penalties,
+    pub(super) rate: f32,
+    /// Adam's factor on the rate.
+    pub(super) bias_correction: f32,
 }
 
 impl Update {
+    /// The same update at `factor` times the learning rate.
+    pub fn scaled(self, factor: f32) -> Self {
+        Self {
+            rate: self.rate * factor,
+            ..self
+        }
+    }
+
     /// `state` holds each slot in turn, each as long as `weights`.
     pub fn apply(&self, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
         self.run(Slice {
@@ -40,131 +49,97 @@ impl Update {
     }
 
     fn run(&self, target: impl Target) {
-        vectorized(
-            #[inline(always)]
-            || match *self {
-                Self::Sgd(formula) => target.update(formula),
-                Self::Adagrad(formula) => target.update(formula),
-                Self::Adam(formula) => target.update(formula),
-                Self::Ftrl(formula) if formula.power == 0.5 => target.update(formula),
-                Self::Ftrl(formula) => target.update(AnyPowerFtrl(formula)),
-            },
-        );
+        let rate = self.rate;
+        let gain = |decay: f64| (1.0 - decay) as f32;
+        match self.method {
+            Method::Sgd => self.penalized(target, Sgd { rate }),
+            Method::Momentum { momentum, nesterov } => {
+                let momentum = momentum as f32;
+                self.penalized(
+                    target,
+                    Momentum {
+                        rate,
+                        momentum,
+                        nesterov,
+                    },
+                );
+            }
+            Method::Adagrad { epsilon, .. } => {
+                let epsilon = epsilon as f32;
+                self.penalized(target, Adagrad { rate, epsilon });
+            }
+            Method::RmsProp {
+                rho,
+                momentum,
+                epsilon,
+                centered,
+                ..
+            } => {
+                let formula = RmsProp {
+                    rate,
+                    gain: gain(rho),
+                    momentum: momentum as f32,
+                    epsilon: epsilon as f32,
+                    centered,
+                };
+                match (centered, momentum > 0.0) {
+                    (false, false) => self.penalized::<1>(target, formula),
+                    (true, true) => self.penalized::<3>(target, formula),
+                    _ => self.penalized::<2>(target, formula),
+                }
+            }
+            Method::Adam {
+                beta1,
+                beta2,
+                epsilon,
+            } => {
+                let formula = Adam {
+                    rate: rate * self.bias_correction,
+                    mean_gain: gain(beta1),
+                    square_gain: gain(beta2),
+                    epsilon: epsilon as f32,
+                };
+                self.penalized(target, formula);
+            }
+            Method::Ftrl {
+                l2_shrinkage,
+                beta,
+                learning_rate_power,
+                ..
+            } => {
+                let formula = Ftrl {
+                    rate,
+                    threshold: rate * self.penalties.l1 as f32,
+                    damping: beta as f32 + 2.0 * rate * self.penalties.l2 as f32,
+                    shrinkage: 2.0 * rate * l2_shrinkage as f32,
+                };
+                match -learning_rate_power as f32 {
+                    0.5 => fused(target, formula),
+                    power => fused(target, AnyPowerFtrl { formula, power }),
+                }
+            }
+        }
+    }
+
+    fn penalized<const SLOTS: usize>(&self, target: impl Target, formula: impl Formula<SLOTS>) {
+        if self.penalties == Penalties::default() {
+            return fused(target, formula);
+        }
+        let penalized = Penalized {
+            formula,
+            l1: self.penalties.l1 as f32,
+            twice_l2: 2.0 * self.penalties.l2 as f32,
+            decay: self.rate * self.penalties.weight_decay as f32,
+        };
+        fused(target, penalized);
     }
 }
 
-trait Formula<const SLOTS: usize>: Copy {
-    /// The new weight and state.
-    fn step(self, weight: f32, state: [f32; SLOTS], gradient: f32) -> (f32, [f32; SLOTS]);
-}
-
-#[inline(always)]
-fn square(gradient: f32) -> f32 {
-    let gradient = flush(gradient, MIN_SQUARED_GRADIENT);
-    gradient * gradient
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Sgd {
-    pub(super) rate: f32,
-}
-
-impl Formula<0> for Sgd {
-    #[inline(always)]
-    fn step(self, weight: f32, _: [f32; 0], gradient: f32) -> (f32, [f32; 0]) {
-        (weight - self.rate * gradient, [])
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Adagrad {
-    pub(super) rate: f32,
-    pub(super) epsilon: f32,
-}
-
-impl Formula<1> for Adagrad {
-    #[inline(always)]
-    fn step(self, weight: f32, [squares]: [f32; 1], gradient: f32) -> (f32, [f32; 1]) {
-        let squares = squares + square(gradient);
-        (
-            weight - self.rate * gradient / (squares + self.epsilon).sqrt(),
-            [squares],
-        )
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Adam {
-    /// With this step's bias corrections.
-    pub(super) rate: f32,
-    /// 1 − β₁
-    pub(super) mean_gain: f32,
-    /// 1 − β₂
-    pub(super) square_gain: f32,
-    pub(super) epsilon: f32,
-}
-
-impl Formula<2> for Adam {
-    #[inline(always)]
-    fn step(self, weight: f32, [mean, squares]: [f32; 2], gradient: f32) -> (f32, [f32; 2]) {
-        let mean = flush(mean + (gradient - mean) * self.mean_gain, MIN_STATE);
-        let squares = flush(
-            squares + (square(gradient) - squares) * self.square_gain,
-            MIN_STATE,
-        );
-        (
-            weight - self.rate * mean / (squares.sqrt() + self.epsilon),
-            [mean, squares],
-        )
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ftrl {
-    pub(super) inverse_rate: f32,
-    pub(super) power: f32,
-    pub(super) l1: f32,
-    /// β/η + 2λ₂
-    pub(super) damping: f32,
-    /// 2λₛ
-    pub(super) shrinkage: f32,
-}
-
-impl Ftrl {
-    /// `before` and `after` are the sum of squares, without and with this gradient, to the power.
-    #[inline(always)]
-    fn solve(self, weight: f32, linear: f32, gradient: f32, before: f32, after: f32) -> (f32, f32) {
-        let pull = self.shrinkage - (after - before) * self.inverse_rate;
-        let linear = flush(linear + gradient + pull * weight, MIN_STATE);
-        let excess = linear.min(self.l1).max(-self.l1) - linear;
-        (excess / (after * self.inverse_rate + self.damping), linear)
-    }
-}
-
-impl Formula<2> for Ftrl {
-    #[inline(always)]
-    fn step(self, weight: f32, [squares, linear]: [f32; 2], gradient: f32) -> (f32, [f32; 2]) {
-        let sum = squares + square(gradient);
-        let (weight, linear) = self.solve(weight, linear, gradient, squares.sqrt(), sum.sqrt());
-        (weight, [sum, linear])
-    }
-}
-
-/// Apart from the usual square root, so that the call to `powf` does not slow that loop.
-#[derive(Clone, Copy)]
-struct AnyPowerFtrl(Ftrl);
-
-impl Formula<2> for AnyPowerFtrl {
-    #[inline(always)]
-    fn step(self, weight: f32, [squares, linear]: [f32; 2], gradient: f32) -> (f32, [f32; 2]) {
-        let sum = squares + square(gradient);
-        let (before, after) = (
-            libm::powf(squares, self.0.power),
-            libm::powf(sum, self.0.power),
-        );
-        let (weight, linear) = self.0.solve(weight, linear, gradient, before, after);
-        (weight, [sum, linear])
-    }
+fn fused<const SLOTS: usize>(target: impl Target, formula: impl Formula<SLOTS>) {
+    vectorized(
+        #[inline(always)]
+        || target.update(formula),
+    );
 }
 
 /// Weights with their state and gradient, in some arrangement.

@@ -52,7 +52,7 @@ impl Saved {
         let survey = Survey::merge(&job, surveys.collect()).unwrap();
         let model = Model::build(&job, &survey.schema(&job).unwrap()).unwrap();
         let store = Store::new(Arc::new(model.layout().clone()), 0, 1);
-        store.apply(1, &[step]);
+        store.apply(1, 1.0, &[step]);
         store.freeze();
 
         let dir = model_dir(&self.path("model"));

@@ -5,6 +5,7 @@ mod gradients;
 mod outputs;
 mod speed;
 mod training;
+mod weighing;
 
 use std::collections::BTreeMap;
 
@@ -93,6 +94,7 @@ fn random_batch(schema: &Schema, rows: usize, seed: u64) -> Batch {
         rows,
         inputs,
         labels: (0..rows).map(label).collect(),
+        weights: Vec::new(),
     }
 }
 

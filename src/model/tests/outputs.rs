@@ -3,7 +3,7 @@
 use super::*;
 
 /// A model whose logits are its input: the added variable is zero.
-fn identity(width: usize, label: LabelSchema, head: Value) -> Trainer {
+pub fn identity(width: usize, label: LabelSchema, head: Value) -> Trainer {
     let model = json!({"heads": [head], "layers": [
         {"name": "zero", "type": "variable", "shape": [width]},
         {"name": "out", "type": "add", "inputs": ["x", "zero"]},
@@ -11,11 +11,12 @@ fn identity(width: usize, label: LabelSchema, head: Value) -> Trainer {
     Trainer::new(build(model, &schema([dense("x", &[width])], label)))
 }
 
-fn batch(values: &[f32], labels: &[f32]) -> Batch {
+pub fn batch(values: &[f32], labels: &[f32]) -> Batch {
     Batch {
         rows: labels.len(),
         inputs: vec![Input::Dense(values.into())],
         labels: labels.into(),
+        weights: Vec::new(),
     }
 }
 

@@ -45,7 +45,7 @@ fn time_step(name: &str, model: Value, optimizer: Value, schema: &Schema, rows: 
             pool.install(|| model.gradients(workspace, &batch, &lookup, weights, 0, gradients))
         });
     });
-    let rule = model.layout().variables[0].rule;
+    let rule = model.layout().variables[0].rule.clone();
     let mut state = vec![0.1; rule.slots() * pulled[0].len()];
     let update = time(&format!("{name} dense update"), || {
         rule.at_step(9)

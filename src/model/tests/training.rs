@@ -29,6 +29,7 @@ fn each_visit_of_a_row_can_add_exactly_one() {
     let optimizer = json!({"type": "sgd", "learning_rate": 1});
     let mut trainer = Trainer::new(try_build(model, optimizer, &schema).unwrap());
     let row = |id| Batch {
+        weights: Vec::new(),
         rows: 1,
         inputs: vec![Input::Categorical {
             offsets: vec![0, 1],

@@ -79,10 +79,20 @@ impl Dense {
         weights
     }
 
-    pub fn apply(&self, layout: &Layout, t: u64, parts: &[&Contribution], copied: &CopiedBytes) {
+    pub fn apply(
+        &self,
+        layout: &Layout,
+        t: u64,
+        rate_factor: f32,
+        parts: &[&Contribution],
+        copied: &CopiedBytes,
+    ) {
         let mut sum = Vec::new();
         for stripes in self.stripes.chunk_by(|a, b| a.variable == b.variable) {
-            let update = layout.variables[stripes[0].variable].rule.at_step(t);
+            let update = layout.variables[stripes[0].variable]
+                .rule
+                .at_step(t)
+                .scaled(rate_factor);
             for stripe in stripes {
                 let gradient = weighted_sum(parts, &stripe.in_shard, &mut sum);
                 let mut cells = stripe.cells.write();

@@ -92,13 +92,14 @@ impl Store {
     }
 
     /// Makes step `t`, counted from 1, with the weighted sum of `parts` in the order given.
-    /// Each part must have passed [`Self::check`].
-    pub fn apply(&self, t: u64, parts: &[Contribution]) {
+    /// `rate_factor` multiplies every learning rate. Each part must have passed [`Self::check`].
+    pub fn apply(&self, t: u64, rate_factor: f32, parts: &[Contribution]) {
         let parts: Vec<_> = parts.iter().filter(|part| part.weight != 0.0).collect();
         if parts.is_empty() {
             return;
         }
-        self.dense.apply(&self.layout, t, &parts, &self.copied);
+        self.dense
+            .apply(&self.layout, t, rate_factor, &parts, &self.copied);
         let mut gradients = Vec::new();
         for (number, table) in self.tables.iter().enumerate() {
             gradients.clear();
@@ -107,7 +108,7 @@ impl Store {
                 ids: part.ids[number],
                 values: part.rows[number],
             }));
-            table.apply(t, &gradients, &self.copied);
+            table.apply(t, rate_factor, &gradients, &self.copied);
         }
     }
 

@@ -99,9 +99,9 @@ impl SparseTable {
         weights
     }
 
-    pub fn apply(&self, t: u64, parts: &[RowGradients], copied: &CopiedBytes) {
+    pub fn apply(&self, t: u64, rate_factor: f32, parts: &[RowGradients], copied: &CopiedBytes) {
         let dim = self.spec.dim;
-        let update = self.spec.rule.at_step(t);
+        let update = self.spec.rule.at_step(t).scaled(rate_factor);
         let positions: Vec<_> = parts.iter().map(|part| ByStripe::new(part.ids)).collect();
         let gradient =
             |term: &Term| &parts[term.part as usize].values[term.position as usize * dim..][..dim];

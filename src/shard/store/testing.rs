@@ -11,21 +11,12 @@ use crate::optim::Rule;
 /// Made-up gradients use ids below this.
 pub const IDS: u64 = 3000;
 
-const SGD: Rule = Rule::Sgd { learning_rate: 0.5 };
-const ADAGRAD: Rule = Rule::Adagrad {
-    learning_rate: 0.1,
-    initial_accumulator: 0.1,
-    epsilon: 0.0,
-};
-const ADAM: Rule = Rule::Adam {
-    learning_rate: 0.01,
-    beta1: 0.9,
-    beta2: 0.999,
-    epsilon: 1e-8,
-};
-
 /// Variables and tables with every size of optimizer state. The first variable has `len` weights.
 pub fn layout(len: usize) -> Arc<Layout> {
+    let [sgd, adagrad, adam] =
+        [("sgd", 0.5), ("adagrad", 0.1), ("adam", 0.01)].map(|(kind, rate)| {
+            move || Rule::from_json(serde_json::json!({"type": kind, "learning_rate": rate}))
+        });
     let init = |seed| Init {
         distribution: InitSpec::Uniform(1.0),
         seed,
@@ -45,14 +36,14 @@ pub fn layout(len: usize) -> Arc<Layout> {
     };
     Arc::new(Layout {
         variables: vec![
-            variable("deep/kernel", vec![len], 0, ADAM),
-            variable("deep/bias", vec![2, 3], len, ADAGRAD),
-            variable("scale", vec![1], len + 6, SGD),
+            variable("deep/kernel", vec![len], 0, adam()),
+            variable("deep/bias", vec![2, 3], len, adagrad()),
+            variable("scale", vec![1], len + 6, sgd()),
         ],
         tables: vec![
-            table("wide/city", 1, SGD),
-            table("deep/city", 43, ADAM),
-            table("word", 8, ADAGRAD),
+            table("wide/city", 1, sgd()),
+            table("deep/city", 43, adam()),
+            table("word", 8, adagrad()),
         ],
     })
 }
@@ -123,7 +114,7 @@ impl Shards {
                 store.check(&part).unwrap();
                 parts.push(part);
             }
-            store.apply(t, &parts);
+            store.apply(t, 1.0, &parts);
         }
     }
 

@@ -147,7 +147,7 @@ fn pulls_and_empty_lanes_change_nothing() {
     let before = shards.weights();
     let store = &shards.0[0];
     store.check(&Contribution::default()).unwrap();
-    store.apply(2, &[Contribution::default()]);
+    store.apply(2, 1.0, &[Contribution::default()]);
     assert!(shards.weights() == before);
     assert!((0..3).all(|table| store.stored_ids(table).is_empty()));
     assert_eq!(store.pull(&[], false), Pulled::default());
@@ -156,10 +156,10 @@ fn pulls_and_empty_lanes_change_nothing() {
 #[test]
 fn concurrent_applies_all_count() {
     let mut layout = Layout::clone(&layout(LONG));
-    let rule = Rule::Sgd { learning_rate: 1.0 };
+    let rule = Rule::from_json(serde_json::json!({"type": "sgd", "learning_rate": 2}));
     layout.variables.truncate(1);
     layout.tables.truncate(1);
-    (layout.variables[0].rule, layout.tables[0].rule) = (rule, rule);
+    (layout.variables[0].rule, layout.tables[0].rule) = (rule.clone(), rule);
     layout.variables[0].init.distribution = crate::job::InitSpec::Zeros;
     layout.tables[0].init = layout.variables[0].init;
     let store = Store::new(Arc::new(layout), 0, 1);
@@ -173,7 +173,7 @@ fn concurrent_applies_all_count() {
 
     std::thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| (1..=50).for_each(|t| store.apply(t, std::slice::from_ref(&part))));
+            scope.spawn(|| (1..=50).for_each(|t| store.apply(t, 0.5, std::slice::from_ref(&part))));
         }
     });
     let pulled = store.pull(&[&ids], true);

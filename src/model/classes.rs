@@ -1,0 +1,237 @@
+//! The sums behind a classifier's metrics. Rows count by their weight.
+
+use serde::{Deserialize, Serialize};
+
+/// A logit's bin is its sign, its exponent and this many bits of its mantissa. The bins are thus
+/// equally fine for a model whose logits all lie near zero and for a confident one.
+const BIN_MANTISSA_BITS: u32 = 9;
+/// Logits are clamped to these magnitudes, which allows about 31,000 bins.
+const LOGIT_MAGNITUDES: (f32, f32) = (1e-6, 1e3);
+/// With more classes, the confusion matrix and the list of classes are left out.
+const MAX_LISTED_CLASSES: usize = 100;
+const CALIBRATION_BINS: usize = 10;
+
+/// Sorts `items` by key, and adds each to the first one with its key.
+fn gather<T, K: Ord>(items: &mut Vec<T>, key: impl Fn(&T) -> K, add: impl Fn(&mut T, &T)) {
+    // The stable sort merges two sorted runs in linear time.
+    items.sort_by_key(&key);
+    items.dedup_by(|next, kept| {
+        let same = key(next) == key(kept);
+        if same {
+            add(kept, next);
+        }
+        same
+    });
+}
+
+fn share(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| part / whole)
+}
+
+/// A histogram of logits: each bin's number, negative rows and positive rows, in ascending order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ranking(Vec<(i32, f64, f64)>);
+
+impl Ranking {
+    /// Each item is a row's logit, whether its label is the positive class, and its weight.
+    pub fn of(rows: impl Iterator<Item = (f32, bool, f64)>) -> Self {
+        let mut ranking = Self::default();
+        ranking.add(rows.map(|(logit, positive, weight)| match positive {
+            true => (bin_of(logit), 0.0, weight),
+            false => (bin_of(logit), weight, 0.0),
+        }));
+        ranking
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.add(other.0.iter().copied());
+    }
+
+    fn add(&mut self, bins: impl Iterator<Item = (i32, f64, f64)>) {
+        self.0.extend(bins);
+        gather(
+            &mut self.0,
+            |bin| bin.0,
+            |sum, bin| (sum.1, sum.2) = (sum.1 + bin.1, sum.2 + bin.2),
+        );
+    }
+
+    /// The chance that a positive row outranks a negative one; a tie counts half.
+    pub fn auc(&self) -> Option<f64> {
+        let (mut negatives, mut positives, mut wins) = (0.0, 0.0, 0.0);
+        for &(_, negative, positive) in &self.0 {
+            wins += positive * (negatives + negative / 2.0);
+            negatives += negative;
+            positives += positive;
+        }
+        share(wins, negatives * positives)
+    }
+
+    /// The mean, over the positive rows, of the precision when that row is the last one let in.
+    pub fn average_precision(&self) -> Option<f64> {
+        let (mut rows, mut positives, mut sum) = (0.0, 0.0, 0.0);
+        for &(_, negative, positive) in self.0.iter().rev() {
+            rows += negative + positive;
+            positives += positive;
+            sum += positive * share(positives, rows).unwrap_or(0.0);
+        }
+        share(sum, positives)
+    }
+}
+
+fn bin_of(logit: f32) -> i32 {
+    let coarse = |magnitude: f32| (magnitude.to_bits() >> (23 - BIN_MANTISSA_BITS)) as i32;
+    let (least, most) = LOGIT_MAGNITUDES;
+    let bin = coarse(logit.abs().max(least).min(most)) - coarse(least);
+    if logit < 0.0 { -bin } else { bin }
+}
+
+/// The cells of a confusion matrix that have rows: the label, the prediction and the rows.
+///
+/// With many classes, a mistake is entered once with only its label and once with only its
+/// prediction. That keeps the margins, and the cells to three for each class.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Confusion(Vec<(Option<usize>, Option<usize>, f64)>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClassMetrics {
+    pub name: String,
+    /// Null if no row was predicted to be of this class.
+    pub precision: Option<f64>,
+    /// Null if no row is of this class.
+    pub recall: Option<f64>,
+}
+
+impl Confusion {
+    /// Each item is a row's label, its prediction and its weight.
+    pub fn of(rows: impl Iterator<Item = (usize, usize, f64)>, classes: usize) -> Self {
+        let mut cells = Vec::new();
+        for (label, predicted, weight) in rows {
+            if label == predicted || classes <= MAX_LISTED_CLASSES {
+                cells.push((Some(label), Some(predicted), weight));
+            } else {
+                cells.extend([(Some(label), None, weight), (None, Some(predicted), weight)]);
+            }
+        }
+        let mut confusion = Self::default();
+        confusion.merge(&Self(cells));
+        confusion
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.extend(&other.0);
+        gather(
+            &mut self.0,
+            |cell| (cell.0, cell.1),
+            |sum, cell| sum.2 += cell.2,
+        );
+    }
+
+    pub fn correct(&self) -> f64 {
+        let diagonal = self.0.iter().filter(|cell| cell.0 == cell.1);
+        diagonal.fold(0.0, |sum, cell| sum + cell.2)
+    }
+
+    pub fn by_class(&self, names: &[String]) -> Vec<ClassMetrics> {
+        let [mut labelled, mut predicted, mut correct] = [(); 3].map(|()| vec![0.0; names.len()]);
+        for &(label, prediction, rows) in &self.0 {
+            let both = label.filter(|_| label == prediction);
+            for (sums, class) in [
+                (&mut labelled, label),
+                (&mut predicted, prediction),
+                (&mut correct, both),
+            ] {
+                if let Some(sum) = class.and_then(|class| sums.get_mut(class)) {
+                    *sum += rows;
+                }
+            }
+        }
+        let metrics = |(class, name): (usize, &String)| ClassMetrics {
+            name: name.clone(),
+            precision: share(correct[class], predicted[class]),
+            recall: share(correct[class], labelled[class]),
+        };
+        names.iter().enumerate().map(metrics).collect()
+    }
+
+    /// A row for each label and a column for each prediction.
+    pub fn matrix(&self, classes: usize) -> Option<Vec<Vec<f64>>> {
+        if classes > MAX_LISTED_CLASSES {
+            return None;
+        }
+        let mut matrix = vec![vec![0.0; classes]; classes];
+        for &(label, prediction, rows) in &self.0 {
+            *matrix.get_mut(label?)?.get_mut(prediction?)? = rows;
+        }
+        Some(matrix)
+    }
+}
+
+/// For each tenth of the probabilities: its rows, their probabilities' sum, and those that came true.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reliability([[f64; 3]; CALIBRATION_BINS]);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calibration {
+    /// The expected calibration error: the mean gap of the bins, weighted by their rows.
+    pub error: f64,
+    /// Only those with rows.
+    pub bins: Vec<CalibrationBin>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CalibrationBin {
+    pub from: f64,
+    pub to: f64,
+    pub rows: f64,
+    pub predicted: f64,
+    pub observed: f64,
+}
+
+impl Reliability {
+    /// Each item is a probability, whether its event came true, and the row's weight.
+    pub fn of(rows: impl Iterator<Item = (f32, bool, f64)>) -> Self {
+        let mut sums = Self::default();
+        for (probability, came_true, weight) in rows.filter(|row| !row.0.is_nan()) {
+            let probability = f64::from(probability);
+            let bin = (probability * CALIBRATION_BINS as f64) as usize;
+            let [rows, predicted, observed] = &mut sums.0[bin.min(CALIBRATION_BINS - 1)];
+            *rows += weight;
+            *predicted += weight * probability;
+            *observed += weight * f64::from(came_true);
+        }
+        sums
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (sum, value) in self
+            .0
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(other.0.as_flattened())
+        {
+            *sum += value;
+        }
+    }
+
+    pub fn calibration(&self) -> Option<Calibration> {
+        let edge = |bin: usize| bin as f64 / CALIBRATION_BINS as f64;
+        let bin = |(bin, &[rows, predicted, observed]): (usize, &[f64; 3])| {
+            Some(CalibrationBin {
+                from: edge(bin),
+                to: edge(bin + 1),
+                rows,
+                predicted: share(predicted, rows)?,
+                observed: share(observed, rows)?,
+            })
+        };
+        let gaps = self
+            .0
+            .iter()
+            .map(|[_, predicted, observed]| (predicted - observed).abs());
+        Some(Calibration {
+            error: share(gaps.sum(), self.0.iter().map(|[rows, ..]| rows).sum())?,
+            bins: self.0.iter().enumerate().filter_map(bin).collect(),
+        })
+    }
+}
