@@ -1,0 +1,5 @@
+//! Tests of the real binary in real processes, as a user would run it.
+
+mod harness;
+
+mod roles;
