@@ -15,7 +15,7 @@ pub struct Args {
     /// The folder that the job was trained in
     #[arg(long, value_name = "DIR")]
     pub model_dir: PathBuf,
-    /// A file, folder or glob of labelled rows [default: the job's data.eval]
+    /// A file, folder or glob of labelled rows [default: the job's data.eval or data.holdout]
     pub data: Option<PathBuf>,
     /// Without DATA: where the job's data lies [default: where it lay in training]
     #[arg(long, value_name = "DIR")]
@@ -60,9 +60,9 @@ fn each_eval_batch(
     let Record { job, survey, .. } = record;
     ensure!(
         survey.rows(Split::Eval) > 0,
-        "the job has no rows in data.eval; name the rows to score: gradwell eval --model_dir DIR DATA"
+        "the job has no rows in data.eval and no data.holdout; name the rows to score: gradwell eval --model_dir DIR DATA"
     );
-    let dataset = Dataset::open(
+    let dataset = Dataset::open_for_eval(
         job,
         survey,
         data_root.unwrap_or(Path::new(&record.data_root)),

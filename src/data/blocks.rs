@@ -20,6 +20,8 @@ pub(super) struct Blocks {
     pub block_rows: u32,
     offsets: Vec<u64>,
     lines: Vec<u64>,
+    /// How many good rows of the file, of either split, precede each block.
+    earlier_rows: Vec<u64>,
     /// Sums over rows, so that blocks can be joined.
     checksums: Vec<u32>,
 }
@@ -31,15 +33,17 @@ impl Blocks {
             block_rows: MIN_BLOCK_ROWS,
             offsets: Vec::new(),
             lines: Vec::new(),
+            earlier_rows: Vec::new(),
             checksums: Vec::new(),
         }
     }
 
-    pub fn add(&mut self, record: &Record) {
+    pub fn add(&mut self, record: &Record, earlier_rows: u64) {
         if self.rows == self.first_row(self.len()) {
             self.grow_for(self.rows + 1);
             self.offsets.push(record.place.offset);
             self.lines.push(record.place.line);
+            self.earlier_rows.push(earlier_rows);
             self.checksums.push(0);
         }
         if let Some(sum) = self.checksums.last_mut() {
@@ -54,8 +58,9 @@ impl Blocks {
             && total_rows > BLOCKS_PER_BLOCK_ROW * u64::from(self.block_rows).pow(2)
         {
             self.block_rows *= 2;
-            self.offsets = self.offsets.iter().copied().step_by(2).collect();
-            self.lines = self.lines.iter().copied().step_by(2).collect();
+            for starts in [&mut self.offsets, &mut self.lines, &mut self.earlier_rows] {
+                *starts = starts.iter().copied().step_by(2).collect();
+            }
             let sum = |pair: &[u32]| pair.iter().copied().fold(0, u32::wrapping_add);
             self.checksums = self.checksums.chunks(2).map(sum).collect();
         }
@@ -80,6 +85,18 @@ impl Blocks {
         }
     }
 
+    pub fn earlier_rows(&self, block: usize) -> u64 {
+        self.earlier_rows[block]
+    }
+
+    /// Counts the file's good rows from 1. With a holdout, the last block may reach further.
+    pub fn describe(&self, block: usize) -> String {
+        let before = self.earlier_rows[block];
+        let next = self.earlier_rows.get(block + 1).copied();
+        let last = next.unwrap_or(before + u64::from(self.rows_in(block)));
+        format!("rows {} to {last}", before + 1)
+    }
+
     pub fn checksum(&self, block: usize) -> u32 {
         self.checksums[block]
     }
@@ -88,6 +105,10 @@ impl Blocks {
     pub fn is_consistent(&self) -> bool {
         self.block_rows > 0
             && self.rows.div_ceil(self.block_rows.into()) == self.len() as u64
-            && [self.offsets.len(), self.lines.len()] == [self.len(); 2]
+            && [
+                self.offsets.len(),
+                self.lines.len(),
+                self.earlier_rows.len(),
+            ] == [self.len(); 3]
     }
 }

@@ -13,6 +13,7 @@ use super::blocks::Blocks;
 use super::encode::Encoder;
 use super::files::{self, Split};
 use super::fingerprint::FULL_HASH_BYTES;
+use super::holdout::Holdout;
 use super::parse::Labels;
 use super::reader::{Entrance, Row, RowReader};
 use super::scan::CHANGED_ADVICE;
@@ -67,8 +68,22 @@ enum Rows {
 struct OpenFile {
     /// The number of its first block within the split.
     first_block: usize,
-    blocks: Blocks,
+    share: Share,
     rows: Rows,
+}
+
+/// The rows that one file gives to one split.
+struct Share {
+    split: Split,
+    holdout: Option<Holdout>,
+    blocks: Blocks,
+}
+
+impl Share {
+    fn has(&self, row: u64) -> bool {
+        self.holdout
+            .is_none_or(|holdout| holdout.split_of(row) == self.split)
+    }
 }
 
 pub struct Dataset {
@@ -83,11 +98,32 @@ impl Dataset {
         Self::open_within(job, survey, root, Budget::from_environment()?)
     }
 
+    /// Has only [`Split::Eval`], so it needs the training files only if that is held out of them.
+    pub fn open_for_eval(job: &Job, survey: &Survey, root: &Path) -> Result<Dataset> {
+        let (mut job, mut survey) = (job.clone(), survey.clone());
+        if let Some(data) = job.data.as_mut().filter(|data| data.holdout.is_none()) {
+            data.train.clear();
+            survey.files.retain(|file| file.name.split == Split::Eval);
+        }
+        let budget = Budget::from_environment()?;
+        Self::open_splits(&job, &survey, root, budget, &[Split::Eval])
+    }
+
     pub(super) fn open_within(
         job: &Job,
         survey: &Survey,
         root: &Path,
+        budget: Budget,
+    ) -> Result<Dataset> {
+        Self::open_splits(job, survey, root, budget, &Split::ALL)
+    }
+
+    fn open_splits(
+        job: &Job,
+        survey: &Survey,
+        root: &Path,
         mut budget: Budget,
+        splits: &[Split],
     ) -> Result<Dataset> {
         let paths = verified_paths(job, survey, root, budget.hash)?;
         let mut dataset = Dataset {
@@ -96,27 +132,33 @@ impl Dataset {
             scratch: Scratch::default(),
         };
         let row_bytes = dataset.encoder.row_bytes as u64;
-        for split in Split::ALL {
+        for &split in splits {
             // A part of a large split would save little, so it is all or nothing.
             let left = budget.cache.checked_sub(survey.rows(split) * row_bytes);
             budget.cache = left.unwrap_or(budget.cache);
             let mut first_block = 0;
-            let files = survey.files.iter().zip(&paths);
-            for (file, path) in files.filter(|(file, _)| file.name.split == split) {
+            for (file, path) in survey.files.iter().zip(&paths) {
+                let Some(blocks) = file.blocks_of(split) else {
+                    continue;
+                };
                 let reader = RowReader::open(job, path, Labels::Read(survey.known_classes()))?;
                 ensure!(reader.image_shape() == survey.image_shape, changed(path));
-                let blocks = file.blocks.clone();
+                let share = Share {
+                    split,
+                    holdout: Holdout::of(job, &file.name),
+                    blocks: blocks.clone(),
+                };
                 let rows = match &reader.entrance {
-                    _ if left.is_some() => dataset.cache(reader, &blocks)?,
+                    _ if left.is_some() => dataset.cache(reader, &share)?,
                     Some(entrance) => Rows::InPlace(entrance.clone()),
-                    None => dataset.spill(reader, &blocks, budget.scratch)?,
+                    None => dataset.spill(reader, &share, budget.scratch)?,
                 };
                 dataset.splits[split as usize].push(OpenFile {
                     first_block,
-                    blocks,
+                    share,
                     rows,
                 });
-                first_block += file.blocks.len();
+                first_block += blocks.len();
             }
         }
         Ok(dataset)
@@ -154,21 +196,22 @@ impl Dataset {
             .last()
             .map(|file| (file, span.block - file.first_block));
         let (file, block) = found
-            .filter(|(file, block)| *block < file.blocks.len())
-            .filter(|(file, block)| span.rows.end <= file.blocks.rows_in(*block))
+            .filter(|(file, block)| *block < file.share.blocks.len())
+            .filter(|(file, block)| span.rows.end <= file.share.blocks.rows_in(*block))
             .with_context(|| format!("{split} has no {span:?}"))?;
-        let row_bytes = self.encoder.row_bytes;
+        let (blocks, row_bytes) = (&file.share.blocks, self.encoder.row_bytes);
         let len = span.rows.len() * row_bytes;
-        let start = (file.blocks.first_row(block) + u64::from(span.rows.start)) * row_bytes as u64;
+        let start = (blocks.first_row(block) + u64::from(span.rows.start)) * row_bytes as u64;
         match &file.rows {
             Rows::Cached(bytes) => Ok(bytes[start as usize..][..len].into()),
             Rows::Scratch(offset) => Ok(self.scratch.read(offset + start, len)?.into()),
             Rows::InPlace(entrance) => {
-                let mut reader = RowReader::enter(entrance, file.blocks.place(block))?;
+                let mut reader = RowReader::enter(entrance, blocks.place(block))?;
+                reader.good_rows = blocks.earlier_rows(block);
                 let mut bytes = Vec::with_capacity(len);
                 self.encode_span(
                     &mut reader,
-                    &file.blocks,
+                    &file.share,
                     &Span {
                         block,
                         ..span.clone()
@@ -180,16 +223,17 @@ impl Dataset {
         }
     }
 
-    fn cache(&self, mut reader: RowReader, blocks: &Blocks) -> Result<Rows> {
+    fn cache(&self, mut reader: RowReader, share: &Share) -> Result<Rows> {
+        let blocks = &share.blocks;
         let mut bytes = Vec::with_capacity(blocks.rows as usize * self.encoder.row_bytes);
         for span in whole_blocks(blocks) {
-            self.encode_span(&mut reader, blocks, &span, &mut bytes)?;
+            self.encode_span(&mut reader, share, &span, &mut bytes)?;
         }
         Ok(Rows::Cached(bytes))
     }
 
-    fn spill(&mut self, mut reader: RowReader, blocks: &Blocks, limit: u64) -> Result<Rows> {
-        let start = self.scratch.len;
+    fn spill(&mut self, mut reader: RowReader, share: &Share, limit: u64) -> Result<Rows> {
+        let (blocks, start) = (&share.blocks, self.scratch.len);
         let needed = start + blocks.rows * self.encoder.row_bytes as u64;
         ensure!(
             needed <= limit,
@@ -201,7 +245,7 @@ impl Dataset {
         let mut bytes = Vec::new();
         for span in whole_blocks(blocks) {
             bytes.clear();
-            self.encode_span(&mut reader, blocks, &span, &mut bytes)?;
+            self.encode_span(&mut reader, share, &span, &mut bytes)?;
             self.scratch.append(&bytes)?;
         }
         Ok(Rows::Scratch(start))
@@ -212,16 +256,17 @@ impl Dataset {
     fn encode_span(
         &self,
         reader: &mut RowReader,
-        blocks: &Blocks,
+        share: &Share,
         span: &Span,
         out: &mut Vec<u8>,
     ) -> Result<()> {
+        let blocks = &share.blocks;
         let (first_row, rows) = (blocks.first_row(span.block), blocks.rows_in(span.block));
         let (mut row, mut checksum) = (0, 0u32);
         while row < rows {
             match reader.next_row()? {
-                Row::Good => {}
-                Row::Bad(_) | Row::Empty => continue,
+                Row::Good if share.has(reader.good_rows - 1) => {}
+                Row::Good | Row::Bad(_) | Row::Empty => continue,
                 Row::End => break,
             }
             checksum = checksum.wrapping_add(reader.record.checksum(first_row + u64::from(row)));
@@ -238,10 +283,9 @@ impl Dataset {
                 "it or its labels file"
             };
             bail!(
-                "{}: {what} has changed since the job first saw it, in rows {} to {}; {CHANGED_ADVICE}",
+                "{}: {what} has changed since the job first saw it, in {}; {CHANGED_ADVICE}",
                 reader.path.display(),
-                first_row + 1,
-                first_row + u64::from(rows)
+                blocks.describe(span.block)
             );
         }
         Ok(())
@@ -266,7 +310,7 @@ fn verified_paths(
     survey.check_files(&names)?;
     for (file, path) in survey.files.iter().zip(&paths) {
         ensure!(
-            file.blocks.is_consistent(),
+            file.blocks.is_consistent() && file.held_out.iter().all(Blocks::is_consistent),
             "the stored survey of {} is damaged; use another model_dir",
             file.name.name
         );

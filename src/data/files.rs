@@ -47,6 +47,9 @@ pub struct FileName {
     pub split: Split,
     /// Which of the split's paths found it.
     pub entry: usize,
+    /// Its position among the split's files.
+    #[serde(default)]
+    pub number: usize,
     /// Its path below that folder, or below the fixed part of that glob.
     pub name: String,
     pub size: u64,
@@ -88,6 +91,7 @@ pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)
                     FileName {
                         split,
                         entry,
+                        number: seen.len() - 1,
                         name,
                         size,
                     },

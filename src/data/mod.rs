@@ -12,6 +12,7 @@ mod encode;
 mod files;
 mod fingerprint;
 mod hashing;
+mod holdout;
 mod idx;
 mod parse;
 mod reader;

@@ -41,6 +41,8 @@ pub(super) struct RowReader {
     pub path: PathBuf,
     pub record: Record,
     pub values: Vec<Value>,
+    /// The file's good rows so far, with the latest.
+    pub good_rows: u64,
     /// `None` for a file that can only be read from its start.
     pub entrance: Option<Entrance>,
     source: Source,
@@ -78,6 +80,7 @@ impl RowReader {
             path: path.to_owned(),
             record: Record::default(),
             values: Vec::new(),
+            good_rows: 0,
             entrance: None,
             source,
             parser,
@@ -160,7 +163,10 @@ impl RowReader {
             return Ok(Row::Empty);
         }
         Ok(match self.parser.parse(&self.record, &mut self.values) {
-            Ok(()) => Row::Good,
+            Ok(()) => {
+                self.good_rows += 1;
+                Row::Good
+            }
             Err(problem) => Row::Bad(format!("{}: {problem}", self.position())),
         })
     }

@@ -9,6 +9,7 @@ use super::blocks::Blocks;
 use super::data_of;
 use super::files::{self, FileName, Split};
 use super::fingerprint::Fingerprint;
+use super::holdout::Holdout;
 use super::parse::{Labels, Numbering, Value};
 use super::reader::{BadRows, Row, RowReader};
 use crate::job::{FeatureSpec, FeatureType, Job, MAX_CLASSES};
@@ -23,7 +24,21 @@ pub(super) struct SurveyedFile {
     pub name: FileName,
     pub fingerprint: Fingerprint,
     pub blocks: Blocks,
+    /// The rows that `data.holdout` took out of `blocks`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_out: Option<Blocks>,
     pub bad_rows: u64,
+}
+
+impl SurveyedFile {
+    /// The rows that this file gives to a split.
+    pub fn blocks_of(&self, split: Split) -> Option<&Blocks> {
+        match split {
+            _ if split == self.name.split => Some(&self.blocks),
+            Split::Eval => self.held_out.as_ref(),
+            Split::Train => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -134,7 +149,7 @@ struct Measures<'a> {
 }
 
 impl Measures<'_> {
-    fn add(&mut self, reader: &RowReader) -> Result<()> {
+    fn add_features(&mut self, reader: &RowReader) -> Result<()> {
         let (bytes, line) = (&reader.record.bytes, reader.record.place.line);
         for ((feature, moments, distinct), value) in self.columns.iter_mut().zip(&reader.values) {
             match (feature.kind, value) {
@@ -147,6 +162,12 @@ impl Measures<'_> {
                 _ => {}
             }
         }
+        Ok(())
+    }
+
+    /// Held-out rows count too, or a rare class could be missing from the model.
+    fn add_class(&mut self, reader: &RowReader) -> Result<()> {
+        let (bytes, line) = (&reader.record.bytes, reader.record.place.line);
         if let Some(Value::Bytes(class)) = reader.values.last()
             && self.classes.add(&bytes[class.clone()], line)
         {
@@ -170,14 +191,21 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             .collect(),
         classes: Distinct::default(),
     };
-    let mut blocks = Blocks::new();
+    let holdout = Holdout::of(job, name);
+    let (mut blocks, mut held_out) = (Blocks::new(), Blocks::new());
     let mut bad_rows = BadRows::allowing(data.max_bad_rows);
     let mut first_bad_row = None;
     loop {
         match reader.next_row()? {
             Row::Good => {
-                blocks.add(&reader.record);
-                measures.add(&reader).with_context(|| reader.position())?;
+                let (row, here) = (reader.good_rows - 1, || reader.position());
+                if holdout.is_some_and(|holdout| holdout.split_of(row) == Split::Eval) {
+                    held_out.add(&reader.record, row);
+                } else {
+                    blocks.add(&reader.record, row);
+                    measures.add_features(&reader).with_context(here)?;
+                }
+                measures.add_class(&reader).with_context(here)?;
             }
             Row::Bad(problem) => {
                 bad_rows.skip(&problem)?;
@@ -203,6 +231,7 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             name: name.clone(),
             fingerprint,
             blocks,
+            held_out: holdout.map(|_| held_out),
             bad_rows: bad_rows.count,
         },
         first_bad_row,

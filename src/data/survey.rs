@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::blocks::Blocks;
 use super::encode::{self, Encoder};
 use super::files::{FileName, Split};
 use super::parse::show;
@@ -38,6 +39,9 @@ impl Survey {
         let totals = Split::ALL.map(|split| survey.rows(split));
         for file in &mut survey.files {
             file.blocks.grow_for(totals[file.name.split as usize]);
+            if let Some(held_out) = &mut file.held_out {
+                held_out.grow_for(totals[Split::Eval as usize]);
+            }
         }
         Ok(survey)
     }
@@ -51,14 +55,14 @@ impl Survey {
 
     /// The good rows of each block, in file order.
     pub fn blocks(&self, split: Split) -> Vec<u32> {
-        let files = self.files_of(split).map(|file| &file.blocks);
+        let files = self.shares_of(split).map(|(_, blocks)| blocks);
         files
             .flat_map(|blocks| (0..blocks.len()).map(|block| blocks.rows_in(block)))
             .collect()
     }
 
     pub fn rows(&self, split: Split) -> u64 {
-        self.files_of(split).map(|file| file.blocks.rows).sum()
+        self.shares_of(split).map(|(_, blocks)| blocks.rows).sum()
     }
 
     /// The skipped rows of both splits.
@@ -74,11 +78,9 @@ impl Survey {
     /// Names a block for a message, counting its file's good rows from 1.
     pub fn describe_block(&self, split: Split, block: usize) -> String {
         let mut rest = block;
-        for SurveyedFile { name, blocks, .. } in self.files_of(split) {
+        for (SurveyedFile { name, .. }, blocks) in self.shares_of(split) {
             if rest < blocks.len() {
-                let before = blocks.first_row(rest);
-                let last = before + u64::from(blocks.rows_in(rest));
-                return format!("{}, rows {} to {last}", name.name, before + 1);
+                return format!("{}, {}", name.name, blocks.describe(rest));
             }
             rest -= blocks.len();
         }
@@ -118,6 +120,12 @@ impl Survey {
         Some(&self.classes[..]).filter(|classes| !classes.is_empty())
     }
 
+    /// The files that give rows to a split, each with those rows.
+    fn shares_of(&self, split: Split) -> impl Iterator<Item = (&SurveyedFile, &Blocks)> {
+        let files = self.files.iter();
+        files.filter_map(move |file| Some((file, file.blocks_of(split)?)))
+    }
+
     fn files_of(&self, split: Split) -> impl Iterator<Item = &SurveyedFile> {
         self.files
             .iter()
@@ -146,6 +154,13 @@ fn check_rows(data: &DataSpec, parts: &[FileSurvey]) -> Result<()> {
             patterns.is_empty() || parts_of(parts, split).any(|part| part.file.blocks.rows > 0),
             "{split} has no rows to use in {}; give files with data in them{example}",
             patterns.join(", ")
+        );
+    }
+    if let Some(holdout) = data.holdout {
+        let mut held_out = parts.iter().flat_map(|part| &part.file.held_out);
+        ensure!(
+            held_out.any(|blocks| blocks.rows > 0),
+            "data.holdout is {holdout}, which takes no row from so few; raise or remove it"
         );
     }
     Ok(())

@@ -17,6 +17,9 @@ pub struct DataSpec {
     pub train: Vec<String>,
     #[serde(default, deserialize_with = "paths")]
     pub eval: Vec<String>,
+    /// The share of the training rows that stands in for `eval`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holdout: Option<f64>,
     /// Left out: IDX with an image feature, else TSV or CSV by each file's extension.
     pub format: Option<Format>,
     pub delimiter: Option<char>,
@@ -97,6 +100,16 @@ impl DataSpec {
             !self.train.is_empty(),
             "data.train is empty; give a file, a folder, a glob or a list of them"
         );
+        if let Some(holdout) = self.holdout {
+            ensure!(
+                (0.0001..=0.5).contains(&holdout),
+                "data.holdout is {holdout}; use a share from 0.0001 to 0.5, such as 0.2"
+            );
+            ensure!(
+                self.eval.is_empty(),
+                "data.holdout and data.eval both name the rows to evaluate; remove one, as with --set data.holdout=null"
+            );
+        }
         for (key, mark) in [("delimiter", self.delimiter), ("comment", self.comment)] {
             if let Some(mark) = mark {
                 ensure!(

@@ -2,6 +2,7 @@
 
 mod copies;
 mod features;
+mod holdout;
 mod images;
 mod published;
 mod text;
