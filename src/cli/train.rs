@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
 use crate::cluster::{self, ClusterArgs};
 use crate::report::logging::Format;
+use crate::role;
 use crate::rpc::Secret;
 
 #[derive(clap::Args)]
@@ -18,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
-    crate::role::run(crate::role::Options {
+    role::run(role::Options {
         cluster: cluster::resolve(&args.cluster, &cluster::process_env)?,
         config: args.job.config,
         sets: args.job.sets,
