@@ -1,7 +1,5 @@
 //! `gradwell whoami`: the role that this process would take.
 
-use std::io::Write;
-
 use anyhow::Result;
 use serde_json::{Value, json};
 
