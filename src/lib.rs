@@ -5,6 +5,7 @@ mod cli;
 mod cluster;
 mod control;
 mod data;
+mod export;
 mod job;
 mod kernels;
 mod model;

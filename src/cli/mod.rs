@@ -1,6 +1,7 @@
 //! Parses the command line, runs it and turns the outcome into an exit code.
 
 mod eval;
+mod export;
 mod flags;
 mod inspect;
 mod launch;
@@ -58,6 +59,8 @@ enum Command {
     Eval(eval::Args),
     /// Print a trained model's prediction for each row, as CSV
     Predict(predict::Args),
+    /// Write a trained model as an ONNX or safetensors file
+    Export(export::Args),
     /// Print what the latest checkpoint holds, as JSON
     Inspect(inspect::Args),
 }
@@ -79,6 +82,7 @@ fn run(line: CommandLine) -> Result<u8> {
         Some(Command::Whoami(args)) => whoami::run(&args),
         Some(Command::Eval(args)) => eval::run(args),
         Some(Command::Predict(args)) => predict::run(args),
+        Some(Command::Export(args)) => export::run(&args),
         Some(Command::Inspect(args)) => inspect::run(args),
     };
     match outcome {

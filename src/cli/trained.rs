@@ -24,7 +24,7 @@ pub fn model_dir(path: &Path) -> ModelDir {
 pub struct Trained {
     pub record: Record,
     pub model: Model,
-    store: Store,
+    pub store: Store,
     dense: Vec<f32>,
 }
 

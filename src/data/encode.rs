@@ -3,6 +3,8 @@
 //! An encoded row has a fixed size: each feature in turn (4 bytes a number, 1 a pixel, 8 an id)
 //! then its weight if the job has one, and the label. So any row of a cache is found by multiplying.
 
+pub(super) mod recipe;
+
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};

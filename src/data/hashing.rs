@@ -5,7 +5,7 @@ use murmur3::murmur3_32_of_slice;
 
 /// The prime and the multiplier of each half of a cross. `2 * prime * multiplier` is below 2^63.
 /// Each prime leaves 2 when divided by 3, so cubing maps different numbers to different ones.
-const LANES: [(u64, u64); 2] = [
+pub const LANES: [(u64, u64); 2] = [
     (2_147_483_579, 1_583_458_089),
     (2_147_483_543, 1_327_217_885),
 ];

@@ -31,7 +31,9 @@ use crate::job::{DataSpec, Job};
 
 pub use batch::{Batch, Input, Span};
 pub use dataset::Dataset;
+pub use encode::recipe::{Encoding, Recipe, ScaledColumn, recipes};
 pub use files::{FileName, Split, list_files};
+pub use hashing::LANES as CROSS_LANES;
 pub use scan::{FileSurvey, survey_file};
 pub use schema::{InputKind, InputSchema, LabelSchema, Schema};
 pub use stream::stream;

@@ -1,13 +1,15 @@
 //! Seeded randomness (SplitMix64). Checkpoints rely on these exact sequences: a table row that was
 //! never trained is not stored, but drawn again.
 
-const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+pub const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+pub const SCRAMBLE_SHIFTS: [u64; 3] = [30, 27, 31];
+pub const SCRAMBLE_MULTIPLIERS: [u64; 2] = [0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
 
 #[inline(always)]
 fn scramble(mut bits: u64) -> u64 {
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ (bits >> 31)
+    bits = (bits ^ (bits >> SCRAMBLE_SHIFTS[0])).wrapping_mul(SCRAMBLE_MULTIPLIERS[0]);
+    bits = (bits ^ (bits >> SCRAMBLE_SHIFTS[1])).wrapping_mul(SCRAMBLE_MULTIPLIERS[1]);
+    bits ^ (bits >> SCRAMBLE_SHIFTS[2])
 }
 
 /// 64 random-looking bits from two numbers: draw number `b` of the stream that `a` names.

@@ -23,7 +23,8 @@ use crate::data::{Batch, Schema};
 use crate::job::{Job, ModelSpec, OptimizerSpec};
 use crate::kernels::among_threads;
 use clip::Clipping;
-use graph::Graph;
+pub use graph::{Graph, Node, Op};
+pub use head::Head;
 #[cfg(test)]
 pub use layout::Init;
 pub use layout::{Layout, Table, Variable, shard_of};
@@ -89,6 +90,10 @@ impl Model {
             graph: build::graph(seed, model, optimizer, schema)?,
             clipping: Clipping::new(optimizer),
         })
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.graph
     }
 
     pub fn layout(&self) -> &Layout {

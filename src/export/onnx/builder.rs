@@ -1,0 +1,298 @@
+//! Writes an ONNX graph one operation at a time.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use bytemuck::Pod;
+use prost::Message;
+
+use super::proto::{self, Attribute, AttributeType, DataType};
+
+const IR_VERSION: i64 = 8;
+const ML: &str = "ai.onnx.ml";
+const MICROSOFT: &str = "com.microsoft";
+const OPERATOR_SETS: [(&str, i64); 3] = [("", 18), (ML, 2), (MICROSOFT, 1)];
+/// Protocol buffers allow no more.
+const MAX_FILE_BYTES: usize = i32::MAX as usize;
+
+/// A tensor in the graph.
+#[derive(Clone, Copy)]
+pub struct Value(usize);
+
+pub trait Element: Pod {
+    const TYPE: DataType;
+}
+
+impl Element for f32 {
+    const TYPE: DataType = DataType::Float;
+}
+
+impl Element for f64 {
+    const TYPE: DataType = DataType::Double;
+}
+
+impl Element for i64 {
+    const TYPE: DataType = DataType::Int64;
+}
+
+impl Element for u64 {
+    const TYPE: DataType = DataType::Uint64;
+}
+
+pub enum Setting {
+    Int(i64),
+    Text(&'static str),
+    Ints(Vec<i64>),
+    Texts(Vec<String>),
+}
+
+/// Its methods take `&self`, so that a formula can be one nested expression.
+#[derive(Default)]
+pub struct Builder {
+    graph: RefCell<proto::Graph>,
+    /// By value.
+    names: RefCell<Vec<String>>,
+    taken: RefCell<BTreeSet<String>>,
+}
+
+impl Builder {
+    /// `shape` is that of one row. Inputs come first, so that they get their names.
+    pub fn input(&self, name: &str, kind: DataType, shape: &[usize]) -> Value {
+        let (value, name) = self.new_value(name);
+        self.graph
+            .borrow_mut()
+            .input
+            .push(declare(name, kind, shape));
+        value
+    }
+
+    pub fn output(&self, name: &str, value: Value, kind: DataType, shape: &[usize]) {
+        let (_, name) = self.new_value(name);
+        self.push("Identity", &[value], name.clone(), Vec::new());
+        self.graph
+            .borrow_mut()
+            .output
+            .push(declare(name, kind, shape));
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        self.taken.borrow().contains(name)
+    }
+
+    pub fn op(&self, op: &str, inputs: &[Value]) -> Value {
+        self.op_with(op, inputs, [])
+    }
+
+    pub fn op_with<const N: usize>(
+        &self,
+        op: &str,
+        inputs: &[Value],
+        settings: [(&str, Setting); N],
+    ) -> Value {
+        let (value, name) = self.new_value(&self.numbered(op));
+        self.push(op, inputs, name, settings.map(attribute).into());
+        value
+    }
+
+    pub fn weights<T: Element>(&self, name: &str, shape: &[usize], values: &[T]) -> Value {
+        let tensor = proto::Tensor {
+            data_type: T::TYPE.into(),
+            raw_data: bytemuck::cast_slice(values).to_vec(),
+            ..Default::default()
+        };
+        self.initializer(name, shape, tensor)
+    }
+
+    pub fn scalar<T: Element>(&self, value: T) -> Value {
+        self.weights(&self.numbered("scalar"), &[], &[value])
+    }
+
+    pub fn list<T: Element>(&self, values: &[T]) -> Value {
+        self.weights(&self.numbered("list"), &[values.len()], values)
+    }
+
+    pub fn texts(&self, texts: &[String]) -> Value {
+        let tensor = proto::Tensor {
+            data_type: DataType::String.into(),
+            string_data: texts.to_vec(),
+            ..Default::default()
+        };
+        self.initializer(&self.numbered("texts"), &[texts.len()], tensor)
+    }
+
+    /// An operation on two tensors, the second a single number.
+    pub fn by<T: Element>(&self, op: &str, value: Value, operand: T) -> Value {
+        self.op(op, &[value, self.scalar(operand)])
+    }
+
+    pub fn cast(&self, value: Value, to: DataType) -> Value {
+        self.op_with("Cast", &[value], [("to", Setting::Int(to as i64))])
+    }
+
+    pub fn concat(&self, values: &[Value], axis: i64) -> Value {
+        self.op_with("Concat", values, [("axis", Setting::Int(axis))])
+    }
+
+    /// Gives each row this shape.
+    pub fn reshape_rows(&self, value: Value, shape: &[usize]) -> Value {
+        let sizes: Vec<i64> = [-1]
+            .into_iter()
+            .chain(shape.iter().map(|&size| size as i64))
+            .collect();
+        self.op("Reshape", &[value, self.list(&sizes)])
+    }
+
+    /// The place of each value among `keys`, or else `absent`. Both are texts, or both integers.
+    pub fn find(&self, value: Value, keys: Setting, absent: i64) -> Value {
+        let (name, count) = match &keys {
+            Setting::Texts(keys) => ("keys_strings", keys.len()),
+            Setting::Ints(keys) => ("keys_int64s", keys.len()),
+            Setting::Int(_) | Setting::Text(_) => unreachable!("keys are a list"),
+        };
+        let places = Setting::Ints((0..count as i64).collect());
+        let settings = [
+            (name, keys),
+            ("values_int64s", places),
+            ("default_int64", Setting::Int(absent)),
+        ];
+        self.op_with("LabelEncoder", &[value], settings)
+    }
+
+    pub fn finish(self, metadata: Vec<(String, String)>) -> Result<Vec<u8>> {
+        let mut graph = self.graph.into_inner();
+        graph.name = env!("CARGO_PKG_NAME").into();
+        prune(&mut graph);
+        let used = OPERATOR_SETS
+            .into_iter()
+            .filter(|(domain, _)| graph.node.iter().any(|node| node.domain == *domain));
+        let operator_set = |(domain, version): (&str, _)| proto::OperatorSet {
+            domain: domain.into(),
+            version,
+        };
+        let model = proto::Model {
+            ir_version: IR_VERSION,
+            producer_name: env!("CARGO_PKG_NAME").into(),
+            producer_version: env!("CARGO_PKG_VERSION").into(),
+            opset_import: used.map(operator_set).collect(),
+            metadata_props: metadata
+                .into_iter()
+                .map(|(key, value)| proto::Property { key, value })
+                .collect(),
+            graph: Some(graph),
+        };
+        let bytes = model.encoded_len();
+        ensure!(
+            bytes <= MAX_FILE_BYTES,
+            "the model takes {bytes} bytes, but an ONNX file holds at most {MAX_FILE_BYTES}; use --format \
+             safetensors, or train with narrower embeddings or a smaller size for hashed features"
+        );
+        Ok(model.encode_to_vec())
+    }
+
+    fn numbered(&self, stem: &str) -> String {
+        format!("{stem}_{}", self.names.borrow().len())
+    }
+
+    /// A name that is taken gets underscores until it is not.
+    fn new_value(&self, name: &str) -> (Value, String) {
+        let mut name = name.to_owned();
+        while !self.taken.borrow_mut().insert(name.clone()) {
+            name.push('_');
+        }
+        let mut names = self.names.borrow_mut();
+        names.push(name.clone());
+        (Value(names.len() - 1), name)
+    }
+
+    fn initializer(&self, name: &str, shape: &[usize], tensor: proto::Tensor) -> Value {
+        let (value, name) = self.new_value(name);
+        let dims = shape.iter().map(|&size| size as i64).collect();
+        self.graph.borrow_mut().initializer.push(proto::Tensor {
+            name,
+            dims,
+            ..tensor
+        });
+        value
+    }
+
+    fn push(&self, op: &str, inputs: &[Value], output: String, attribute: Vec<Attribute>) {
+        let domain = match op {
+            "LabelEncoder" => ML,
+            "MurmurHash3" | "Tokenizer" => MICROSOFT,
+            _ => "",
+        };
+        let names = self.names.borrow();
+        self.graph.borrow_mut().node.push(proto::Node {
+            input: inputs.iter().map(|input| names[input.0].clone()).collect(),
+            output: vec![output],
+            op_type: op.into(),
+            attribute,
+            domain: domain.into(),
+        });
+    }
+}
+
+/// Drops what leads to no output, such as a feature that no layer reads.
+fn prune(graph: &mut proto::Graph) {
+    let mut needed: BTreeSet<String> = graph
+        .output
+        .iter()
+        .map(|output| output.name.clone())
+        .collect();
+    for node in graph.node.iter().rev() {
+        if needed.contains(&node.output[0]) {
+            needed.extend(node.input.iter().cloned());
+        }
+    }
+    graph.node.retain(|node| needed.contains(&node.output[0]));
+    graph
+        .initializer
+        .retain(|tensor| needed.contains(&tensor.name));
+}
+
+fn attribute((name, setting): (&str, Setting)) -> Attribute {
+    let of = |kind: AttributeType| Attribute {
+        name: name.into(),
+        kind: kind.into(),
+        ..Default::default()
+    };
+    match setting {
+        Setting::Int(int) => Attribute {
+            i: Some(int),
+            ..of(AttributeType::Int)
+        },
+        Setting::Text(text) => Attribute {
+            s: Some(text.into()),
+            ..of(AttributeType::String)
+        },
+        Setting::Ints(ints) => Attribute {
+            ints,
+            ..of(AttributeType::Ints)
+        },
+        Setting::Texts(strings) => Attribute {
+            strings,
+            ..of(AttributeType::Strings)
+        },
+    }
+}
+
+fn declare(name: String, kind: DataType, shape: &[usize]) -> proto::ValueInfo {
+    let rows = proto::Dimension {
+        dim_value: None,
+        dim_param: Some("rows".into()),
+    };
+    let fixed = |&size: &usize| proto::Dimension {
+        dim_value: Some(size as i64),
+        dim_param: None,
+    };
+    let dim = [rows].into_iter().chain(shape.iter().map(fixed)).collect();
+    let tensor_type = Some(proto::TensorType {
+        elem_type: kind.into(),
+        shape: Some(proto::Shape { dim }),
+    });
+    proto::ValueInfo {
+        name,
+        kind: Some(proto::Type { tensor_type }),
+    }
+}

@@ -1,0 +1,139 @@
+//! From raw columns to what the layers read, as `data::encode` does it.
+
+use std::collections::BTreeMap;
+
+use super::builder::{Builder, Setting, Value};
+use super::columns::{Columns, NO_ID, without};
+use super::proto::DataType;
+use crate::data::{CROSS_LANES, Encoding, Recipe, ScaledColumn};
+
+/// For each feature, its floats, or else one id a row, which is [`NO_ID`] for a missing value.
+pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Value> {
+    let mut encoded: BTreeMap<&str, Value> = BTreeMap::new();
+    for feature in features {
+        let value = match &feature.encoding {
+            Encoding::Numeric { columns: scaled } => {
+                let scale =
+                    |scaled: &ScaledColumn| scale(onnx, columns.number(&scaled.column), scaled);
+                onnx.concat(&scaled.iter().map(scale).collect::<Vec<_>>(), 1)
+            }
+            Encoding::Image { column, .. } => onnx.by(
+                "Div",
+                onnx.cast(columns.pixels(column), DataType::Float),
+                255f32,
+            ),
+            Encoding::Bucketized {
+                column,
+                boundaries,
+                default,
+            } => bucket(onnx, columns.number(column), boundaries, *default),
+            Encoding::Vocabulary { column, values } => {
+                let (texts, missing) = columns.text(column);
+                let unseen = values.len() as i64;
+                // The operator needs a key, and the empty text is missing anyway.
+                let keys = if values.is_empty() {
+                    vec![String::new()]
+                } else {
+                    values.clone()
+                };
+                without(
+                    onnx,
+                    onnx.find(texts, Setting::Texts(keys), unseen),
+                    missing,
+                )
+            }
+            Encoding::Identity { column, size } => {
+                let ids = columns.id(column);
+                let too_large = onnx.by(
+                    "GreaterOrEqual",
+                    ids,
+                    size.map_or(i64::MAX, |size| size as i64),
+                );
+                without(
+                    onnx,
+                    ids,
+                    onnx.op("Or", &[onnx.by("Less", ids, 0i64), too_large]),
+                )
+            }
+            Encoding::Hashed { column, size } => {
+                let (texts, missing) = columns.text(column);
+                without(onnx, fold(onnx, text_key(onnx, texts), *size), missing)
+            }
+            Encoding::Crossed { of, size } => {
+                let parts: Vec<_> = of.iter().map(|name| encoded[name.as_str()]).collect();
+                let missing = parts.iter().map(|&part| onnx.by("Equal", part, NO_ID));
+                let missing = missing
+                    .reduce(|a, b| onnx.op("Or", &[a, b]))
+                    .expect("a cross has parts");
+                without(onnx, fold(onnx, cross_key(onnx, &parts), *size), missing)
+            }
+        };
+        encoded.insert(&feature.name, value);
+    }
+    features
+        .iter()
+        .map(|feature| encoded[feature.name.as_str()])
+        .collect()
+}
+
+fn or_default(onnx: &Builder, numbers: Value, default: f64) -> Value {
+    onnx.op(
+        "Where",
+        &[onnx.op("IsNaN", &[numbers]), onnx.scalar(default), numbers],
+    )
+}
+
+fn scale(onnx: &Builder, numbers: Value, scaled: &ScaledColumn) -> Value {
+    let &ScaledColumn {
+        column: _,
+        mean,
+        deviation,
+        default,
+    } = scaled;
+    let centred = onnx.by("Sub", or_default(onnx, numbers, default), mean);
+    let floats = onnx.cast(onnx.by("Div", centred, deviation), DataType::Float);
+    let finite = onnx.op(
+        "Clip",
+        &[floats, onnx.scalar(f32::MIN), onnx.scalar(f32::MAX)],
+    );
+    onnx.reshape_rows(finite, &[1])
+}
+
+/// Counts the boundaries that each number has reached.
+fn bucket(onnx: &Builder, numbers: Value, boundaries: &[f64], default: Option<f64>) -> Value {
+    let numbers = default.map_or(numbers, |default| or_default(onnx, numbers, default));
+    let reached = onnx.op(
+        "GreaterOrEqual",
+        &[onnx.reshape_rows(numbers, &[1]), onnx.list(boundaries)],
+    );
+    let inputs = [onnx.cast(reached, DataType::Int64), onnx.list(&[1i64])];
+    let count = onnx.op_with("ReduceSum", &inputs, [("keepdims", Setting::Int(0))]);
+    without(onnx, count, onnx.op("IsNaN", &[numbers]))
+}
+
+fn fold(onnx: &Builder, keys: Value, size: Option<u64>) -> Value {
+    size.map_or(keys, |size| onnx.by("Mod", keys, size as i64))
+}
+
+fn text_key(onnx: &Builder, texts: Value) -> Value {
+    let [high, low] = [0, 1].map(|seed| {
+        let settings = [("seed", Setting::Int(seed)), ("positive", Setting::Int(1))];
+        onnx.cast(
+            onnx.op_with("MurmurHash3", &[texts], settings),
+            DataType::Int64,
+        )
+    });
+    let high = onnx.by("Mul", onnx.by("Mod", high, 1i64 << 31), 1i64 << 32);
+    onnx.op("Add", &[high, low])
+}
+
+fn cross_key(onnx: &Builder, parts: &[Value]) -> Value {
+    let [high, low] = CROSS_LANES.map(|(prime, multiplier)| {
+        let reduced = |value| onnx.by("Mod", value, prime as i64);
+        parts.iter().fold(onnx.scalar(0i64), |sum, &id| {
+            let sum = onnx.by("Add", onnx.op("Add", &[sum, reduced(id)]), 1i64);
+            reduced(onnx.by("Mul", sum, multiplier as i64))
+        })
+    });
+    onnx.op("Add", &[onnx.by("Mul", high, CROSS_LANES[1].0 as i64), low])
+}

@@ -1,0 +1,122 @@
+//! Embeddings. An id that training never saw reads as its seeded first value, here as in `predict`.
+
+use std::f32::consts::TAU;
+
+use super::builder::{Builder, Setting, Value};
+use super::columns::NO_ID;
+use super::proto::DataType;
+use crate::export::Rows;
+use crate::job::InitSpec;
+use crate::kernels::{GOLDEN_GAMMA, SCRAMBLE_MULTIPLIERS, SCRAMBLE_SHIFTS};
+use crate::model::Table;
+
+/// A graph cannot draw again without end. All of these fall beyond two deviations once in 10¹⁰.
+const TRUNCATED_DRAWS: u64 = 8;
+
+pub fn lookup(onnx: &Builder, ids: Value, table: &Table, rows: Rows) -> Value {
+    // A last row of zeros stands for a missing value. Gather reads it at the place -1.
+    let mut values = rows.values;
+    values.resize(values.len() + table.dim, 0.0);
+    let weights = onnx.weights(&table.name, &[values.len() / table.dim, table.dim], &values);
+    let Some(trained) = rows.ids else {
+        return onnx.op("Gather", &[weights, ids]);
+    };
+    let keys = trained.into_iter().map(|id| id as i64).chain([NO_ID]);
+    let places = onnx.find(ids, Setting::Ints(keys.collect()), -1);
+    let unseen = onnx.reshape_rows(onnx.by("Less", places, 0i64), &[1]);
+    let first_values = Random(onnx).first_values(ids, table);
+    onnx.op(
+        "Where",
+        &[unseen, first_values, onnx.op("Gather", &[weights, places])],
+    )
+}
+
+/// `kernels::random` and `Init::fill_row`, in unsigned integers that wrap.
+#[derive(Clone, Copy)]
+struct Random<'a>(&'a Builder);
+
+impl Random<'_> {
+    fn first_values(self, ids: Value, table: &Table) -> Value {
+        let onnx = self.0;
+        let bits = || {
+            let ids = onnx.reshape_rows(onnx.cast(ids, DataType::Uint64), &[1]);
+            let positions: Vec<u64> = (0..table.dim as u64).collect();
+            self.mix(
+                self.mix(onnx.scalar(table.init.seed), ids),
+                onnx.list(&positions),
+            )
+        };
+        match table.init.distribution {
+            InitSpec::Zeros => onnx.scalar(0f32),
+            InitSpec::Constant(value) => onnx.scalar(value),
+            InitSpec::Uniform(limit) => {
+                let signed = onnx.by("Sub", onnx.by("Mul", self.unit(bits()), 2f32), 1f32);
+                onnx.by("Mul", signed, limit)
+            }
+            InitSpec::Normal(deviation) => onnx.by("Mul", self.normal(bits(), 1), deviation),
+            InitSpec::TruncatedNormal(deviation) => {
+                onnx.by("Mul", self.normal(bits(), TRUNCATED_DRAWS), deviation)
+            }
+        }
+    }
+
+    /// The first of `draws` standard normal values that lies within ±2, or else the last.
+    fn normal(self, bits: Value, draws: u64) -> Value {
+        let (onnx, state) = (self.0, self.scramble(bits));
+        let unit = |number: u64| {
+            self.unit(self.scramble(onnx.by("Add", state, GOLDEN_GAMMA.wrapping_mul(number))))
+        };
+        let draw = |draw: u64| {
+            let log = onnx.op(
+                "Log",
+                &[onnx.op("Sub", &[onnx.scalar(1f32), unit(2 * draw + 1)])],
+            );
+            let radius = onnx.op("Sqrt", &[onnx.by("Mul", log, -2f32)]);
+            onnx.op(
+                "Mul",
+                &[
+                    radius,
+                    onnx.op("Cos", &[onnx.by("Mul", unit(2 * draw + 2), TAU)]),
+                ],
+            )
+        };
+        (0..draws - 1)
+            .rev()
+            .map(draw)
+            .fold(draw(draws - 1), |later, value| {
+                let within = onnx.by("LessOrEqual", onnx.op("Abs", &[value]), 2f32);
+                onnx.op("Where", &[within, value, later])
+            })
+    }
+
+    fn mix(self, a: Value, b: Value) -> Value {
+        let onnx = self.0;
+        let stream = self.scramble(onnx.by("Add", a, GOLDEN_GAMMA));
+        let offset = onnx.by("Mul", onnx.by("Add", b, 1u64), GOLDEN_GAMMA);
+        self.scramble(onnx.op("Add", &[stream, offset]))
+    }
+
+    fn scramble(self, mut bits: Value) -> Value {
+        let folded = |bits, shift| {
+            self.0
+                .op("BitwiseXor", &[bits, self.shift_right(bits, shift)])
+        };
+        for (shift, multiplier) in SCRAMBLE_SHIFTS.into_iter().zip(SCRAMBLE_MULTIPLIERS) {
+            bits = self.0.by("Mul", folded(bits, shift), multiplier);
+        }
+        folded(bits, SCRAMBLE_SHIFTS[2])
+    }
+
+    fn unit(self, bits: Value) -> Value {
+        let top = self.0.cast(self.shift_right(bits, 40), DataType::Float);
+        self.0.by("Div", top, (1 << 24) as f32)
+    }
+
+    fn shift_right(self, bits: Value, by: u64) -> Value {
+        self.0.op_with(
+            "BitShift",
+            &[bits, self.0.scalar(by)],
+            [("direction", Setting::Text("RIGHT"))],
+        )
+    }
+}
