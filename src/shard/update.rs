@@ -40,7 +40,7 @@ impl Serve {
                 .map(|push| contribution(push, push.rows as f32 / rows as f32))
                 .collect();
             if !parts.is_empty() {
-                self.store.apply(*number, &parts);
+                self.store.apply(*number, 1.0, &parts);
             }
         }
         let reply = self.caller.as_ref().map(|caller| {
