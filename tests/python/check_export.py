@@ -1,0 +1,123 @@
+"""Checks exported files against `gradwell predict`, with readers that gradwell did not write.
+
+Usage: check_export.py JOB DATA, in a folder that holds model.onnx, model.safetensors and
+predictions.csv. The cells of DATA reach onnxruntime as the file has them, blanks included.
+"""
+
+import csv
+import gzip
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from safetensors import safe_open
+
+TOLERANCE = 1e-5
+Arrays = dict[str, np.ndarray]
+
+
+def read_bytes(path: Path) -> bytes:
+    content = path.read_bytes()
+    return gzip.decompress(content) if path.suffix == ".gz" else content
+
+
+def read_columns(path: Path, data: dict[str, Any]) -> dict[str, list[str]]:
+    lines = read_bytes(path).decode().split("\n")
+    rows = list(csv.reader(line for line in lines if line and line[0] != data.get("comment")))
+    names = data.get("columns") or rows.pop(0)
+    return {name: [row[at] for row in rows] for at, name in enumerate(names)}
+
+
+def as_input(cells: list[str], kind: str) -> np.ndarray:
+    if kind == "tensor(string)":
+        return np.array(cells, dtype=object)
+    blank = ("", "?")
+    if kind == "tensor(int64)":
+        return np.array([-1 if cell.strip() in blank else int(cell) for cell in cells])
+    assert kind == "tensor(double)", kind
+    return np.array([np.nan if cell.strip() in blank else float(cell) for cell in cells])
+
+
+def read_inputs(session: onnxruntime.InferenceSession, path: Path, data: dict[str, Any]) -> Arrays:
+    inputs = session.get_inputs()
+    if inputs[0].type == "tensor(uint8)":
+        pixels = np.frombuffer(read_bytes(path), np.uint8, offset=16)
+        return {inputs[0].name: pixels.reshape(-1, *inputs[0].shape[1:])}
+    columns = read_columns(path, data)
+    return {each.name: as_input(columns[each.name], each.type) for each in inputs}
+
+
+def run(session: onnxruntime.InferenceSession, inputs: Arrays) -> Arrays:
+    """The outputs, split into the columns of `predict`."""
+    classes = json.loads(session.get_modelmeta().custom_metadata_map.get("classes", "[]"))
+    columns = {}
+    for output, values in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+        if values.ndim == 1:
+            columns[output.name] = values
+            continue
+        stem = output.name.removesuffix("probabilities")
+        for name, column in zip(classes, values.T, strict=True):
+            columns[f"{stem}probability_{name}"] = column
+    return columns
+
+
+def compare(columns: Arrays, expected: list[dict[str, str]]) -> None:
+    for name, values in columns.items():
+        cells = [row[name] for row in expected]
+        if values.dtype == object:
+            assert values.tolist() == cells, name
+        else:
+            numbers = np.array(cells, dtype=float)
+            np.testing.assert_allclose(values, numbers, rtol=0, atol=TOLERANCE, err_msg=name)
+
+
+def check_onnx(path: Path, data: dict[str, Any]) -> None:
+    onnx.checker.check_model("model.onnx", full_check=True)
+    session = onnxruntime.InferenceSession("model.onnx")
+    inputs = read_inputs(session, path, data)
+    with open("predictions.csv", encoding="utf-8", newline="") as file:
+        expected = list(csv.DictReader(file))
+    columns = run(session, inputs)
+    assert list(columns) == list(expected[0])
+    compare(columns, expected)
+    # A server gets rows one at a time, so a whole column may be blank.
+    for rows in [slice(0, 0)] + [slice(row, row + 1) for row in range(50)]:
+        some = {name: values[rows] for name, values in inputs.items()}
+        compare(run(session, some), expected[rows])
+
+
+def check_safetensors(features: list[dict[str, Any]]) -> None:
+    """The weights must be those of the graph, which is known by now to predict well."""
+    graph = onnx.load("model.onnx").graph
+    in_graph = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    with safe_open("model.safetensors", "numpy") as file:
+        description = json.loads(file.metadata()["gradwell"])
+        names = file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
+    described = [(each["name"], each["type"]) for each in description["features"]]
+    assert described == [(each["name"], each["type"]) for each in features]
+    for layer in description["layers"]:
+        name = layer["name"]
+        if layer["type"] == "embedding":
+            rows = tensors.pop(name)
+            np.testing.assert_array_equal(rows, in_graph[name][:-1])
+            if (ids := tensors.pop(f"{name}:ids", None)) is not None:
+                assert len(ids) == len(rows) and (np.diff(ids) > 0).all()
+        own = [name] if layer["type"] == "variable" else [layer.get("kernel"), layer.get("bias")]
+        for variable in filter(None, own):
+            np.testing.assert_array_equal(tensors.pop(variable), in_graph[variable])
+    assert not tensors, f"no layer describes {list(tensors)}"
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
+    check_onnx(Path(sys.argv[2]), job["data"])
+    check_safetensors(job["features"])
+
+
+if __name__ == "__main__":
+    main()
