@@ -11,15 +11,28 @@ use crate::harness::*;
 /// Trains the job, and has onnxruntime answer for the rows of `data`.
 #[track_caller]
 fn check_export(folder: &Folder, job: &str, flags: &str, data: &str) {
-    folder.gradwell(&format!("--config {job} --model_dir model {flags}")).exits(0);
-    let predictions = folder.gradwell(&format!("predict --model_dir model {data}")).exits(0).stdout();
+    folder
+        .gradwell(&format!("--config {job} --model_dir model {flags}"))
+        .exits(0);
+    let predictions = folder
+        .gradwell(&format!("predict --model_dir model {data}"))
+        .exits(0)
+        .stdout();
     folder.write("predictions.csv", predictions);
     for format in ["onnx", "safetensors"] {
-        folder.gradwell(&format!("export --model_dir model --format {format} --output model.{format}")).exits(0);
+        folder
+            .gradwell(&format!(
+                "export --model_dir model --format {format} --output model.{format}"
+            ))
+            .exits(0);
     }
     let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
     let script = repository("tests/python/check_export.py");
-    folder.command(&python, "").arg(script).args([job, data]).exits(0);
+    folder
+        .command(&python, "")
+        .arg(script)
+        .args([job, data])
+        .exits(0);
 }
 
 /// Rows with every sort of cell. Those with a larger `variety` have values that the others lack.
@@ -27,7 +40,9 @@ fn table(rows: u64, variety: u64) -> String {
     let mut text = "price,time,city,user,item,code,size,kind,amount\n".to_owned();
     let mut state = variety;
     let mut below = |bound: u64| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) % bound
     };
     for _ in 0..rows {
@@ -90,7 +105,12 @@ fn check_table(label: Value, model: Value) {
 #[test]
 #[ignore = "needs onnxruntime"]
 fn census() {
-    check_export(&Folder::new(), "configs/census.json", "", "data/adult.test.gz");
+    check_export(
+        &Folder::new(),
+        "configs/census.json",
+        "",
+        "data/adult.test.gz",
+    );
 }
 
 #[test]
@@ -111,7 +131,10 @@ fn several_classes_with_missing_and_unseen_values() {
 #[test]
 #[ignore = "needs onnxruntime"]
 fn regression() {
-    check_table(json!({"column": "amount", "type": "number"}), json!({"preset": "linear"}));
+    check_table(
+        json!({"column": "amount", "type": "number"}),
+        json!({"preset": "linear"}),
+    );
 }
 
 #[test]
@@ -146,17 +169,30 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
         "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},
         "features": [{"name": "prediction", "type": "numeric"}],
     });
-    for (job, reason) in [("job.json", "the column \"prediction\""), ("configs/toy.json", "without data")] {
+    for (job, reason) in [
+        ("job.json", "the column \"prediction\""),
+        ("configs/toy.json", "without data"),
+    ] {
         let folder = Folder::new();
         folder.write("rows.csv", "prediction,y\n1,2\n3,4\n");
         folder.write("job.json", named_like_the_output.to_string());
-        folder.gradwell(&format!("--config {job} --model_dir model --set train.max_steps=1")).exits(0);
+        folder
+            .gradwell(&format!(
+                "--config {job} --model_dir model --set train.max_steps=1"
+            ))
+            .exits(0);
         let export = |flags| folder.gradwell(&format!("export --model_dir model {flags}"));
         export("--format onnx --output out").exits(2).said(reason);
         assert!(!folder.path("out").exists());
-        export("--format safetensors --output model").exits(2).said("check --output");
+        export("--format safetensors --output model")
+            .exits(2)
+            .said("check --output");
         export("--format safetensors --output out").exits(0);
         let file = fs::read(folder.path("out")).unwrap();
-        assert!(!safetensors::SafeTensors::deserialize(&file).unwrap().is_empty());
+        assert!(
+            !safetensors::SafeTensors::deserialize(&file)
+                .unwrap()
+                .is_empty()
+        );
     }
 }
