@@ -1,5 +1,6 @@
 //! Ids for text and for crosses. Both use only what an ONNX runtime can repeat, and are part of
-//! the checkpoint format: a change here silently breaks every trained model.
+//! the checkpoint format: a change here silently breaks every trained model. `export::onnx`
+//! repeats this arithmetic.
 
 use murmur3::murmur3_32_of_slice;
 

@@ -3,4 +3,5 @@
 mod harness;
 
 mod export;
+mod optimizers;
 mod roles;

@@ -132,7 +132,9 @@ fn cross_key(onnx: &Builder, parts: &[Value]) -> Value {
         let reduced = |value| onnx.by("Mod", value, prime as i64);
         parts.iter().fold(onnx.scalar(0i64), |sum, &id| {
             let sum = onnx.by("Add", onnx.op("Add", &[sum, reduced(id)]), 1i64);
-            reduced(onnx.by("Mul", sum, multiplier as i64))
+            let mixed = reduced(onnx.by("Mul", sum, multiplier as i64));
+            let squared = reduced(onnx.op("Mul", &[mixed, mixed]));
+            reduced(onnx.op("Mul", &[squared, mixed]))
         })
     });
     onnx.op("Add", &[onnx.by("Mul", high, CROSS_LANES[1].0 as i64), low])
