@@ -9,6 +9,8 @@ use super::{CHECKPOINTS, Damaged, Manifest, ModelDir, Name, checkpoint_of, file_
 use crate::shard::Store;
 use crate::storage::Entry;
 
+const BEST: &str = "best.json";
+
 impl ModelDir {
     /// Reads the parts back, writes the manifest, and then deletes earlier checkpoints until
     /// `keep` are left, this one included.
@@ -32,9 +34,37 @@ impl ModelDir {
         Ok(())
     }
 
+    /// Those that have a manifest, newest first.
+    pub fn checkpoints(&self) -> Result<Vec<Name>> {
+        Ok(newest_first(&self.list(CHECKPOINTS)?))
+    }
+
+    /// Names the checkpoint that pruning spares and that readers of the model take.
+    pub fn mark_best(&self, best: Option<Name>) -> Result<()> {
+        match best {
+            _ if best == self.best()? => Ok(()),
+            Some(name) => self.replace(BEST, &serde_json::to_vec(&name)?),
+            None => self.delete(BEST),
+        }
+    }
+
+    fn best(&self) -> Result<Option<Name>> {
+        Ok(self
+            .read(BEST)?
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub(super) fn load_best(&self) -> Result<Option<(Manifest, Store)>> {
+        let Some(name) = self.best()? else {
+            return Ok(None);
+        };
+        let load = |manifest| self.load(&manifest).map(|store| (manifest, store));
+        unless_damaged(name, self.read_manifest(name).and_then(load))
+    }
+
     /// The newest checkpoint with a sound manifest, other than those in `skip`.
     pub fn latest(&self, skip: &[Name]) -> Result<Option<Manifest>> {
-        for name in newest_first(&self.list(CHECKPOINTS)?) {
+        for name in self.checkpoints()? {
             if skip.contains(&name) {
                 continue;
             }
@@ -57,7 +87,7 @@ impl ModelDir {
         Ok(None)
     }
 
-    fn load(&self, manifest: &Manifest) -> Result<Store> {
+    pub fn load(&self, manifest: &Manifest) -> Result<Store> {
         let store = Store::new(Arc::new(manifest.layout.clone()), 0, 1);
         for part in &manifest.parts {
             store.load(&part::decode(
@@ -69,7 +99,7 @@ impl ModelDir {
         Ok(store)
     }
 
-    fn read_manifest(&self, name: Name) -> Result<Manifest> {
+    pub fn read_manifest(&self, name: Name) -> Result<Manifest> {
         let file = file_in(name, MANIFEST);
         let path = self.path(&file);
         let bytes = self
@@ -92,10 +122,10 @@ impl ModelDir {
             return Ok(());
         }
         let files = self.list(CHECKPOINTS)?;
-        let mut kept = vec![newest];
+        let (mut kept, best) = (vec![newest], self.best()?);
         for name in newest_first(&files)
             .into_iter()
-            .filter(|&name| name < newest)
+            .filter(|&name| name < newest && Some(name) != best)
         {
             if kept.len() < keep && unless_damaged(name, self.read_manifest(name))?.is_some() {
                 kept.push(name);
@@ -109,6 +139,7 @@ impl ModelDir {
                 && name < newest
                 && file != MANIFEST
                 && !kept.contains(&name)
+                && Some(name) != best
             {
                 self.delete(&entry.name)?;
             }

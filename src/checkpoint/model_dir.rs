@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::{Damaged, Part, checkpoint_of, part};
+use super::{Damaged, Name, Part, checkpoint_of, part};
 use crate::storage::{Entry, Storage};
 
 const SUMMARY: &str = "summary.json";
@@ -57,6 +57,14 @@ impl ModelDir {
 
     pub fn put_summary(&self, summary: &Value) -> Result<()> {
         self.replace(SUMMARY, format!("{summary:#}\n").as_bytes())
+    }
+
+    /// The evaluator's result for one checkpoint.
+    pub fn put_score(&self, checkpoint: Name, score: &Value) -> Result<()> {
+        self.replace(
+            &format!("scores/{checkpoint}.json"),
+            format!("{score:#}\n").as_bytes(),
+        )
     }
 
     pub fn remove_summary(&self) -> Result<()> {

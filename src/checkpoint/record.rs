@@ -56,13 +56,17 @@ impl ModelDir {
         self.replace(RECORD, &serde_json::to_vec_pretty(record)?)
     }
 
-    /// The job and its newest undamaged checkpoint, loaded as a single shard.
+    /// The job and its best checkpoint, or else its newest undamaged one, loaded as a single shard.
     pub fn open_model(&self) -> Result<(Record, Manifest, Store)> {
         let place = self.describe();
         let record = self.record()?.with_context(|| {
             format!("{place} has no {RECORD}; give the --model_dir that a job was trained with")
         })?;
-        let (manifest, store) = self.load_latest()?.with_context(|| {
+        let loaded = match self.load_best()? {
+            None => self.load_latest()?,
+            best => best,
+        };
+        let (manifest, store) = loaded.with_context(|| {
             format!("{place} has no usable checkpoint; train until one is saved, or restore the folder from a backup")
         })?;
         Ok((record, manifest, store))

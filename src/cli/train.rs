@@ -16,6 +16,9 @@ pub struct Args {
     pub cluster: ClusterArgs,
     #[command(flatten)]
     pub process: ProcessFlags,
+    /// Make this worker compute so many times slower, to see what a straggler does
+    #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub slowdown: u16,
 }
 
 pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
@@ -28,6 +31,7 @@ pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
         threads: args.process.threads,
         secret: Secret::load(args.process.token_file.as_deref())?,
         insecure: args.process.insecure,
+        slowdown: args.slowdown.into(),
         json_logs: log.log_format == Format::Json,
     })
 }

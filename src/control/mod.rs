@@ -3,6 +3,7 @@
 //! which is `role` in the product and a seeded simulation in the tests.
 
 mod blueprint;
+mod evaluator;
 mod io;
 mod leader;
 mod links;
@@ -16,13 +17,14 @@ use std::time::Duration;
 use serde_json::Value;
 
 pub use blueprint::{Blueprint, Kit, Unit};
-pub use leader::{Progress, Summary};
+pub use leader::{Best, EARLY_STOPPING, Progress, Summary};
 pub use node::{Node, Settings};
 pub use work::{
     Computed, Done, Halt, LeaderDone, LeaderWork, MemberDone, MemberWork, Opened, Opening, Pulled,
-    Work,
+    Scored, Work,
 };
 
+use crate::model::Metrics;
 use crate::protocol::{LinkId, Message, Outcome, Watched};
 
 /// Time since the process started.
@@ -57,7 +59,13 @@ pub enum Action {
 pub enum Shown {
     Progress(Progress),
     Watched(Watched),
+    Evaluated {
+        step: u64,
+        metrics: Box<Metrics>,
+    },
     Summary(Value),
+    /// The evaluator's result for one checkpoint.
+    Score(Value),
 }
 
 fn seconds(secs: f64) -> Duration {

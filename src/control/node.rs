@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
+use super::evaluator::Evaluator;
 use super::io::Io;
 use super::leader::Leader;
 use super::links::{Line, Links, Signal};
@@ -60,6 +61,7 @@ pub struct Node {
     shard: Option<Shard>,
     member: Option<Member>,
     leader: Option<Leader>,
+    evaluator: Option<Evaluator>,
     terms: u64,
     next_candidacy: Now,
     alone: Waiting,
@@ -75,8 +77,10 @@ impl Node {
         let mut io = Io::default();
         io.timeouts = settings.timeouts;
         let mut links = Links::new(io, settings.me.clone(), settings.incarnation);
-        let is_member = settings.me.identity.role != Role::Ps;
-        let grace = if settings.job.is_some() {
+        let role = settings.me.identity.role;
+        let is_member =
+            role != Role::Ps && (settings.join.is_some() || !settings.shards.is_empty());
+        let grace = if settings.job.is_some() || (role == Role::Evaluator && !is_member) {
             FINISH_CHECK_INTERVAL
         } else {
             FINISH_GRACE_WITHOUT_JOB
@@ -85,6 +89,7 @@ impl Node {
             shard: settings.hosts_shard.then(Shard::default),
             member: is_member.then(|| Member::new(&settings, &mut links)),
             leader: None,
+            evaluator: (role == Role::Evaluator).then(Evaluator::default),
             terms: 0,
             next_candidacy: Now::ZERO,
             alone: Waiting::default(),
@@ -132,6 +137,15 @@ impl Node {
                 self.with_leader(|leader, links| leader.done(result?, links));
             }
             Event::Done(Done::Leader(..)) => {}
+            Event::Done(Done::Scored(Ok(scored))) => {
+                if let Some(evaluator) = &mut self.evaluator {
+                    evaluator.done(scored, &mut self.links.io);
+                }
+            }
+            Event::Done(Done::Scored(Err(error))) => {
+                self.ending = None;
+                self.end(Outcome::from_error(Code::BadInput, &error));
+            }
             Event::Done(Done::Finished(finished)) => {
                 self.next_finish_check = Some(self.links.io.now + FINISH_CHECK_INTERVAL);
                 if finished && !self.has_leader() {
@@ -301,6 +315,7 @@ impl Node {
 
     fn terminate(&mut self) {
         if self.ending.is_some() {
+            self.evaluator = None;
             return;
         }
         info!("asked to stop");
@@ -332,7 +347,13 @@ impl Node {
             .member
             .as_ref()
             .is_some_and(|member| !member.has_left());
-        (self.leader.is_none() && !shard_stays && !member_stays).then(|| outcome.clone())
+        let is_scoring = self
+            .evaluator
+            .as_ref()
+            .is_some_and(|evaluator| !evaluator.is_through());
+        let evaluator_stays = is_scoring && outcome.code == Code::Done;
+        (self.leader.is_none() && !shard_stays && !member_stays && !evaluator_stays)
+            .then(|| outcome.clone())
     }
 
     fn tick(&mut self) {
@@ -341,6 +362,19 @@ impl Node {
         self.with_shard(|shard, out| shard.tick(now, out));
         self.with_member(Member::tick);
         self.with_leader(Leader::tick);
+        let model_dir = self.model_dir();
+        if let Some(evaluator) = &mut self.evaluator {
+            let finished = self.ending.is_some();
+            evaluator.tick(
+                model_dir,
+                self.settings.data_root.clone(),
+                finished,
+                &mut self.links.io,
+            );
+            if finished || (evaluator.sees_life && self.member.is_none()) {
+                return self.alone.end();
+            }
+        }
         if self.has_leader() {
             return self.alone.end();
         }
@@ -356,6 +390,7 @@ impl Node {
         }
         let address = &self.settings.me.address;
         let whom = || match &self.member {
+            None if self.evaluator.is_some() => "a job to train in model_dir".into(),
             None => format!("a leader to call {address}"),
             Some(member) => format!("a leader to register with {}", member.shards()[0]),
         };
@@ -365,9 +400,15 @@ impl Node {
         }
     }
 
+    fn model_dir(&self) -> Option<String> {
+        self.settings
+            .model_dir
+            .clone()
+            .or_else(|| Some(self.job()?.model_dir.clone()))
+    }
+
     fn see_if_finished(&mut self) {
-        let known = self.job().map(|job| job.model_dir.clone());
-        let Some(model_dir) = self.settings.model_dir.clone().or(known) else {
+        let Some(model_dir) = self.model_dir() else {
             return;
         };
         if self
@@ -383,7 +424,11 @@ impl Node {
     fn stand_for_leader(&mut self) {
         let (settings, now) = (&self.settings, self.links.io.now);
         let Some(member) = &self.member else { return };
-        if self.leader.is_some() || self.ending.is_some() || now < self.next_candidacy {
+        if self.leader.is_some()
+            || self.evaluator.is_some()
+            || self.ending.is_some()
+            || now < self.next_candidacy
+        {
             return;
         }
         let vacant = member

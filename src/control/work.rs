@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 
+use super::leader::Best;
 use super::{Blueprint, Kit, Summary, Unit};
 use crate::checkpoint::{Manifest, Record};
 use crate::job::Job;
@@ -23,6 +24,12 @@ pub enum Work {
         model_dir: String,
         job: Option<Box<Job>>,
     },
+    /// Score the next checkpoint.
+    Score {
+        model_dir: String,
+        data_root: Option<String>,
+        after: Option<Name>,
+    },
 }
 
 pub enum Done {
@@ -30,6 +37,13 @@ pub enum Done {
     Member(u64, Result<MemberDone, Outcome>),
     Leader(u64, Result<LeaderDone, Halt>),
     Finished(bool),
+    Scored(Result<Scored>),
+}
+
+pub struct Scored {
+    pub is_led: bool,
+    /// The checkpoint, with its result unless it has gone.
+    pub next: Option<(Name, Option<serde_json::Value>)>,
 }
 
 /// One batch's weights in the answers to a pull.
@@ -140,10 +154,12 @@ pub enum LeaderWork {
     Commit {
         manifest: Arc<Manifest>,
         keep: usize,
+        best: Option<Name>,
     },
     Summarise {
         summary: Box<Summary>,
         manifest: Option<Arc<Manifest>>,
+        best: Option<Box<Best>>,
     },
 }
 

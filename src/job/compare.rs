@@ -13,6 +13,7 @@ const MAX_SHOWN_CHARS: usize = 120;
 /// What a resumed job may change. Files are compared by content when they are opened.
 const FREE_ON_RESUME: &[&str] = &[
     "checkpoint",
+    "evaluate",
     "log",
     "timeouts",
     "data.train",
@@ -23,6 +24,10 @@ const FREE_ON_RESUME: &[&str] = &[
     "optimizer.clip_value",
     "train.epochs",
     "train.max_steps",
+    "train.max_staleness",
+    "train.backups",
+    "train.lane_rates",
+    "train.wire",
     "train.step_delay_ms",
     "train.chief_works",
 ];

@@ -2,6 +2,7 @@
 
 mod compare;
 mod data;
+mod evaluate;
 mod features;
 mod json;
 mod model;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use data::{DataSpec, Format, LabelType, MAX_CLASSES};
+pub use evaluate::{EvaluateSpec, Metric};
 pub use features::{FeatureSpec, FeatureType, MAX_IDS};
 pub use json::suggest;
 pub use model::{
@@ -30,7 +32,7 @@ pub use model::{
 };
 pub use optimizer::{OptimizerKind, OptimizerSpec};
 pub use schedule::{ScheduleKind, ScheduleSpec};
-pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec};
+pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum, Wire};
 
 /// Room for large vocabularies, but not for a data file given by mistake.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -50,6 +52,8 @@ pub struct Job {
     pub optimizer: OptimizerSpec,
     #[serde(default)]
     pub train: TrainSpec,
+    #[serde(default)]
+    pub evaluate: EvaluateSpec,
     #[serde(default)]
     pub checkpoint: CheckpointSpec,
     #[serde(default)]
@@ -144,6 +148,7 @@ impl Job {
         }
         self.model.validate()?;
         self.optimizer.validate()?;
+        self.evaluate.validate(self.has_data())?;
         ranges::validate(self)
     }
 }

@@ -2,6 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::OptimizerSpec;
+
+/// How the gradients of a window of local steps become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WindowSum {
+    Sum,
+    Mean,
+}
+
+/// How weights and gradients travel in training. Shards always keep `f32`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wire {
+    #[default]
+    F32,
+    Bf16,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
@@ -20,9 +39,35 @@ pub struct TrainSpec {
     pub batch_size: u32,
     /// Sync only. Left out: the number of working processes at the job's first start.
     pub batches_per_step: Option<u32>,
+    /// Async only: how many steps a worker may be ahead of the slowest.
+    pub max_staleness: Option<u64>,
+    /// Sync only: workers without a lane repeat the slowest lanes.
+    pub backups: bool,
+    /// Sync SGD only: a factor on the learning rate for each lane.
+    pub lane_rates: Vec<f32>,
+    /// Batches that a worker trains on a private copy of the weights, for each push.
+    pub local_steps: u32,
+    /// Left out: the job's optimizer.
+    pub local_optimizer: Option<OptimizerSpec>,
+    pub window: WindowSum,
+    pub wire: Wire,
     pub shuffle: bool,
     pub step_delay_ms: u64,
     pub chief_works: bool,
+}
+
+impl TrainSpec {
+    /// The key that asks for a mode where `mode` is left out.
+    pub fn implied_mode(&self) -> Option<(Mode, &'static str)> {
+        if self.max_staleness.is_some() {
+            Some((Mode::Async, "train.max_staleness"))
+        } else if !self.lane_rates.is_empty() {
+            Some((Mode::Sync, "train.lane_rates"))
+        } else {
+            self.batches_per_step
+                .map(|_| (Mode::Sync, "train.batches_per_step"))
+        }
+    }
 }
 
 impl Default for TrainSpec {
@@ -33,6 +78,13 @@ impl Default for TrainSpec {
             max_steps: None,
             batch_size: 128,
             batches_per_step: None,
+            max_staleness: None,
+            backups: true,
+            lane_rates: Vec::new(),
+            local_steps: 1,
+            local_optimizer: None,
+            window: WindowSum::Mean,
+            wire: Wire::F32,
             shuffle: true,
             step_delay_ms: 0,
             chief_works: true,

@@ -16,11 +16,12 @@ mod pass;
 mod preset;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use anyhow::{Result, ensure};
 
 use crate::data::{Batch, Schema};
-use crate::job::{Job, ModelSpec, OptimizerSpec};
+use crate::job::{Job, Metric, ModelSpec, OptimizerSpec};
 use crate::kernels::among_threads;
 use clip::Clipping;
 pub use graph::{Graph, Node, Op};
@@ -32,6 +33,7 @@ pub use lookup::Lookup;
 pub use metrics::{Metrics, Tally};
 use pass::Run;
 pub use pass::Workspace;
+pub use window::{LocalState, Window};
 
 /// The most values that all layers together may hold for one batch: 8 GiB of them.
 const MAX_BATCH_VALUES: usize = 1 << 31;
@@ -155,6 +157,16 @@ impl Model {
 
     pub fn metrics(&self, tally: &Tally) -> Metrics {
         tally.metrics(self.graph.heads[0].classes())
+    }
+
+    pub fn has_metric(&self, metric: Metric) -> bool {
+        let classes = self.graph.heads[0].classes().map_or(0, <[_]>::len);
+        match metric {
+            Metric::Loss => true,
+            Metric::Accuracy => classes > 0,
+            Metric::Auc => classes == 2,
+            Metric::Rmse => classes == 0,
+        }
     }
 
     pub fn prediction_columns(&self) -> Vec<String> {

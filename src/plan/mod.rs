@@ -2,7 +2,7 @@
 //!
 //! A step has one batch in each lane, and async training has one lane. Steps never span two
 //! epochs, so some lanes of an epoch's last step may be empty. A task is one lane's share of a run
-//! of steps.
+//! of steps. With local steps, read "batch" as a window of them.
 
 mod order;
 #[cfg(test)]
@@ -26,6 +26,7 @@ const ROW_SHUFFLE: u64 = 2;
 pub struct Plan {
     seed: Option<u64>,
     batch_size: u64,
+    window: u64,
     lanes: u64,
     /// Zero for a job without data, which has one endless epoch.
     rows: u64,
@@ -78,7 +79,8 @@ impl Plan {
         let seed = job.train.shuffle.then_some(job.seed);
         let train = BlockOrders::new(train, seed);
         let rows = train.rows();
-        let batch_size = u64::from(job.train.batch_size);
+        let window = u64::from(job.train.local_steps);
+        let batch_size = u64::from(job.train.batch_size) * window;
         let lanes = u64::from(job.train.batches_per_step.unwrap_or(1));
         let rows_in_budget = (MAX_TASK_BYTES / row_bytes.max(1)).max(1);
         let (epoch_steps, task_steps) = if rows == 0 {
@@ -102,6 +104,7 @@ impl Plan {
         Self {
             seed,
             batch_size,
+            window,
             lanes,
             rows,
             epoch_steps,
@@ -129,6 +132,10 @@ impl Plan {
         self.task_steps
     }
 
+    pub fn epoch_steps(&self) -> u64 {
+        self.epoch_steps
+    }
+
     pub fn epoch_of(&self, step: u64) -> u64 {
         step / self.epoch_steps
     }
@@ -142,8 +149,9 @@ impl Plan {
             })
     }
 
+    /// The number of the first batch in a window.
     pub fn batch_number(&self, step: u64, lane: u32) -> u64 {
-        step.wrapping_mul(self.lanes).wrapping_add(lane.into())
+        (step * self.lanes + u64::from(lane)).wrapping_mul(self.window)
     }
 
     /// The steps of the task that `step` lies in. `max_steps` does not move its bounds.
@@ -161,7 +169,7 @@ impl Plan {
 
     fn rows_before(&self, step: u64) -> u64 {
         if self.rows == 0 {
-            return step.saturating_mul(self.lanes);
+            return step.saturating_mul(self.lanes * self.window);
         }
         let in_epoch = step % self.epoch_steps * self.lanes * self.batch_size;
         self.epoch_of(step)

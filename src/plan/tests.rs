@@ -4,7 +4,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 
 fn plan(blocks: &[u32], train: &str) -> Plan {
-    let data = r#""data": {"train": "t.csv", "label": {"column": "y"}},
+    let data = r#""data": {"train": "t.csv", "label": {"column": "y", "type": "number"}},
         "features": [{"name": "x", "type": "numeric"}]"#;
     let job = Job::from_json(&format!(r#"{{{data}, "train": {{{train}}}}}"#)).unwrap();
     Plan::from_blocks(&job, blocks.to_vec(), blocks.to_vec(), 4)

@@ -36,6 +36,7 @@ pub enum Command {
     /// Take new steps, and keep the hooks' state for a later leader.
     Open {
         hooks: Value,
+        rate_factor: f32,
     },
     /// Take no step but these.
     Close {

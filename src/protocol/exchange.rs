@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Blob, Era};
+use crate::job::Wire;
 
 /// Far above the lanes times the tables of any job; it bounds what a head can make us allocate.
 const MAX_TENSORS: usize = 1 << 20;
@@ -34,6 +35,8 @@ pub struct Request {
     pub era: Era,
     /// Rises with each request of a process. A later request replaces one that still waits.
     pub id: u64,
+    /// For the gradients and for the weights in the answer.
+    pub wire: Wire,
     pub push: Option<Push>,
     pub pull: Option<Pull>,
 }
@@ -57,6 +60,8 @@ pub struct Pull {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
     pub id: u64,
+    /// How many steps the shard had taken when it served the request.
+    pub steps: u64,
     pub answer: Answer,
 }
 

@@ -19,7 +19,7 @@ pub use command::{Command, JobInfo, Load, Notice, Status, Transfer};
 pub use exchange::{Answer, Pull, Push, Reply, Request, Tensors};
 pub use greeting::{Hello, PROTOCOL, Peer, Purpose, Refusal};
 pub use ledger::Ledger;
-pub use orders::{Brief, Chore, Finding, Losses, Orders, Report, Share, Watched};
+pub use orders::{Brief, Chore, Finding, Losses, Orders, Report, Share, Staleness, Watched};
 pub use outcome::{Code, Outcome};
 pub use packet::{Blob, Packet};
 pub use saved::{Name, Part};

@@ -25,6 +25,8 @@ pub struct Orders {
     pub version: u64,
     pub era: Option<Era>,
     pub share: Share,
+    /// With bounded staleness: no step may begin once the worker's clock has reached this.
+    pub clock_limit: Option<u64>,
     pub chore: Option<(u64, Chore)>,
 }
 
@@ -70,8 +72,13 @@ pub struct Report {
     pub started: bool,
     /// Steps of its share that every shard has answered.
     pub finished: Ledger,
+    /// How many steps the process has finished.
+    pub clock: u64,
+    /// A moving mean of the time to compute one lane.
+    pub batch_micros: u64,
     /// Since the last report.
     pub losses: Losses,
+    pub staleness: Staleness,
     pub watched: Vec<Watched>,
 }
 
@@ -87,4 +94,24 @@ pub struct Watched {
     pub step: u64,
     pub name: String,
     pub values: Vec<f32>,
+}
+
+/// How many steps of other workers came between a pull and its push, over `count` pushes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Staleness {
+    pub sum: u64,
+    pub count: u64,
+    pub max: u64,
+}
+
+impl Staleness {
+    pub fn add(&mut self, other: Self) {
+        self.sum += other.sum;
+        self.count += other.count;
+        self.max = self.max.max(other.max);
+    }
+
+    pub fn mean(self) -> f64 {
+        self.sum as f64 / self.count.max(1) as f64
+    }
 }

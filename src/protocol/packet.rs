@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use bytes::Bytes;
+use half::bf16;
+
+use crate::job::Wire;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are sent and stored as they lie in memory, which must be little-endian");
@@ -51,11 +54,36 @@ impl Blob {
         bytemuck::try_cast_slice(&self.0).unwrap_or_default()
     }
 
-    pub fn slice<T: Pod>(&self, values: Range<usize>) -> Self {
-        Self(
-            self.0
-                .slice(values.start * size_of::<T>()..values.end * size_of::<T>()),
-        )
+    pub fn encode(values: Vec<f32>, wire: Wire) -> Self {
+        match wire {
+            Wire::F32 => Self::new(values),
+            Wire::Bf16 => Self::new(
+                values
+                    .iter()
+                    .map(|&value| bf16::from_f32(value).to_bits())
+                    .collect(),
+            ),
+        }
+    }
+
+    pub fn decode_into(&self, wire: Wire, out: &mut Vec<f32>) {
+        match wire {
+            Wire::F32 => out.extend_from_slice(self.values()),
+            Wire::Bf16 => out.extend(
+                self.values()
+                    .iter()
+                    .map(|&bits| bf16::from_bits(bits).to_f32()),
+            ),
+        }
+    }
+
+    /// Some of the encoded values, without a copy.
+    pub fn floats(&self, range: Range<usize>, wire: Wire) -> Self {
+        let size = match wire {
+            Wire::F32 => size_of::<f32>(),
+            Wire::Bf16 => size_of::<bf16>(),
+        };
+        Self(self.0.slice(range.start * size..range.end * size))
     }
 }
 

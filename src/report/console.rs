@@ -25,6 +25,8 @@ impl Console {
                 let values: Vec<_> = values.iter().map(|value| format!("{value:.4}")).collect();
                 format!("step {step}: {name} = [{}]", values.join(", "))
             }
+            Shown::Evaluated { step, metrics } => return progress::evaluated(step, &metrics),
+            Shown::Score(score) => score.to_string(),
             Shown::Summary(summary) => {
                 progress::clear();
                 summary.to_string()

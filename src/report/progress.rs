@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tracing::info;
 
 use crate::control::Progress;
+use crate::model::Metrics;
 
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
@@ -45,6 +46,31 @@ pub(super) fn show(progress: &Progress, json_logs: bool) {
             steps, epoch, loss, examples_per_second, workers, "step {step} of {steps}, {text}"
         );
     }
+}
+
+pub(super) fn evaluated(step: u64, metrics: &Metrics) {
+    let &Metrics {
+        rows,
+        loss,
+        accuracy,
+        auc,
+        rmse,
+        ..
+    } = metrics;
+    let named = [
+        ("loss", Some(loss)),
+        ("accuracy", accuracy),
+        ("auc", auc),
+        ("rmse", rmse),
+    ];
+    let text: String = named
+        .iter()
+        .filter_map(|(name, value)| Some(format!(", {name} {:.4}", (*value)?)))
+        .collect();
+    info!(
+        evaluated_step = step,
+        rows, loss, accuracy, auc, rmse, "evaluated step {step}: {rows} rows{text}"
+    );
 }
 
 fn new_bar() -> ProgressBar {

@@ -57,7 +57,7 @@ enum Steady {
 impl Steady {
     fn of(work: &Work) -> Option<Self> {
         match work {
-            Work::Member(_, MemberWork::Compute { unit, .. }) if unit.batch.rows > 0 => {
+            Work::Member(_, MemberWork::Compute { unit, .. }) if !unit.batches.is_empty() => {
                 Some(Self::Compute)
             }
             Work::Shard(Task::Serve(serve)) if serve.applies() => Some(Self::Apply),

@@ -33,12 +33,16 @@ pub struct Options {
     pub secret: Option<Secret>,
     pub insecure: bool,
     pub json_logs: bool,
+    pub slowdown: f64,
 }
 
 /// Returns the exit code. An error is a mistake found before the process met any peer.
 pub fn run(options: Options) -> Result<u8> {
     let mut settings = settings(&options)?;
-    if matches!(settings.me.identity.role, Role::Worker | Role::Chief) {
+    if matches!(
+        settings.me.identity.role,
+        Role::Worker | Role::Chief | Role::Evaluator
+    ) {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         kernels::set_threads(options.threads.unwrap_or(cores));
     }
@@ -49,7 +53,10 @@ pub fn run(options: Options) -> Result<u8> {
         let signals = driver::Signals::new()?;
         let (network, events) = Network::new(options.secret, options.insecure);
         listen(&network, &options.cluster, &mut settings).await?;
-        let (host, console) = (Arc::new(Host::on_disk()), Console::new(options.json_logs));
+        let (host, console) = (
+            Arc::new(Host::on_disk(options.slowdown)),
+            Console::new(options.json_logs),
+        );
         anyhow::Ok(
             driver::drive(Node::new(settings), host, network, events, signals, console).await,
         )
@@ -75,6 +82,8 @@ async fn listen(network: &Network, cluster: &Cluster, settings: &mut Settings) -
         let port = network.listen(&own.to_string()).await?.port();
         settings.me.address = SocketAddr::new(own.ip(), port).to_string();
         info!("this is {me}, joining through {join}");
+    } else if me.role == Role::Evaluator {
+        info!("this is {me}");
     } else {
         info!("this is {me}, alone, with the weights in its own memory");
     }
@@ -88,10 +97,6 @@ fn settings(options: &Options) -> Result<Settings> {
         address: cluster.address.clone().unwrap_or_default(),
     };
     let role = me.identity.role;
-    ensure!(
-        role != Role::Evaluator,
-        "this version has no evaluator role; leave it out, since the leader evaluates when the job ends"
-    );
     let mut shards: Vec<_> = cluster
         .shards()
         .into_iter()
@@ -100,8 +105,13 @@ fn settings(options: &Options) -> Result<Settings> {
     if cluster.is_local() {
         shards.push(me.clone());
     }
+    let is_alone = shards.is_empty() && cluster.join.is_none();
     ensure!(
-        !shards.is_empty() || cluster.join.is_some(),
+        !is_alone || role != Role::Evaluator || options.model_dir.is_some(),
+        "an evaluator outside a cluster needs --model_dir"
+    );
+    ensure!(
+        !is_alone || role == Role::Evaluator,
         "the cluster has no ps and no worker to hold the weights; add one"
     );
     let model_dir = options.model_dir.as_deref().map(absolute).transpose()?;

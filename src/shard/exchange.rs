@@ -22,7 +22,7 @@ pub struct Exchange {
     /// `None` when open.
     admit: Option<Ledger>,
     mode: Mode,
-    tables: usize,
+    pub rate_factor: f32,
     /// Sync: the pushes for the step after the ledger's last.
     lanes: Vec<Option<Push>>,
     applying: usize,
@@ -38,7 +38,7 @@ impl Exchange {
             ledger: load.ledger.clone(),
             admit: Some(Ledger::default()),
             mode: load.mode,
-            tables: load.layout.tables.len(),
+            rate_factor: 1.0,
             lanes: vec![None; load.lanes as usize],
             applying: 0,
             waiting: BTreeMap::new(),
@@ -69,9 +69,12 @@ impl Exchange {
         }
     }
 
-    pub fn request(&mut self, link: LinkId, request: Request, out: &mut Vec<Output>) {
+    pub fn request(&mut self, link: LinkId, mut request: Request, out: &mut Vec<Output>) {
         if request.era != self.era && !flaw::is(Flaw::NoEraCheck) {
             return out.push(reply(link, request.id, Answer::WrongEra));
+        }
+        if let Some(push) = &mut request.push {
+            update::widen(push, request.wire);
         }
         if let Err(error) = self.check(&request) {
             return out.push(reply(
@@ -110,7 +113,7 @@ impl Exchange {
             }
         }
         if let Some(pull) = &request.pull {
-            for ids in update::id_lists(&pull.ids, self.tables) {
+            for ids in update::id_lists(&pull.ids, &self.store) {
                 self.store.check_ids(&ids)?;
             }
         }
@@ -226,6 +229,7 @@ impl Exchange {
         self.applying += 1;
         Update {
             number: self.ledger.count(),
+            rate_factor: self.rate_factor,
             pushes,
         }
     }
@@ -246,6 +250,8 @@ impl Exchange {
                 Some(update::Caller {
                     link,
                     id: request.id,
+                    steps: self.ledger.count(),
+                    wire: request.wire,
                     ids,
                 }),
             )
@@ -253,11 +259,10 @@ impl Exchange {
     }
 
     fn task(&self, update: Option<Update>, caller: Option<update::Caller>) -> Output {
-        let (era, store, tables) = (self.era, self.store.clone(), self.tables);
+        let (era, store) = (self.era, self.store.clone());
         Output::Run(Task::Serve(update::Serve {
             era,
             store,
-            tables,
             update,
             caller,
         }))
@@ -265,5 +270,12 @@ impl Exchange {
 }
 
 pub fn reply(link: LinkId, id: u64, answer: Answer) -> Output {
-    Output::Send(link, Message::Reply(Reply { id, answer }))
+    Output::Send(
+        link,
+        Message::Reply(Reply {
+            id,
+            steps: 0,
+            answer,
+        }),
+    )
 }

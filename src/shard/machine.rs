@@ -14,7 +14,7 @@ use super::{Serve, Store};
 use crate::model::Layout;
 use crate::protocol::{
     Answer, Code, Command, Era, Hello, LinkId, Load, Message, Name, Notice, Outcome, Part, Purpose,
-    Refusal, Status, Tensors, Transfer,
+    Refusal, Reply, Status, Transfer,
 };
 
 /// Ledgers reach the leader this often while they change.
@@ -56,7 +56,7 @@ pub enum Done {
     Served {
         era: Era,
         applied: bool,
-        reply: Option<(LinkId, u64, Tensors)>,
+        reply: Option<(LinkId, Reply)>,
     },
     Initialised {
         era: Era,
@@ -269,8 +269,8 @@ impl Shard {
         }
         match (command, &mut self.exchange, &self.attached) {
             (Command::Load(load), ..) => self.load(load, out),
-            (Command::Open { hooks }, Some(exchange), _) => {
-                (self.hooks, self.unsaved) = (hooks, true);
+            (Command::Open { hooks, rate_factor }, Some(exchange), _) => {
+                (self.hooks, self.unsaved, exchange.rate_factor) = (hooks, true, rate_factor);
                 exchange.set_admission(None, out);
             }
             (Command::Close { admit }, Some(exchange), _) => {
@@ -348,9 +348,7 @@ impl Shard {
                 applied,
                 reply: answer,
             } => {
-                out.extend(
-                    answer.map(|(link, id, weights)| reply(link, id, Answer::Done(weights))),
-                );
+                out.extend(answer.map(|(link, reply)| Output::Send(link, Message::Reply(reply))));
                 if let Some(exchange) = self.exchange.as_mut().filter(|e| applied && e.era == era) {
                     exchange.applied(out);
                     if exchange.is_settled() {

@@ -4,11 +4,13 @@
 use std::sync::Arc;
 
 use super::{Contribution, Done, Store};
-use crate::protocol::{Blob, Era, LinkId, Push, Tensors};
+use crate::job::Wire;
+use crate::protocol::{Answer, Blob, Era, LinkId, Push, Reply, Tensors};
 
 pub struct Update {
     /// How many updates the shard has had, this one included.
     pub number: u64,
+    pub rate_factor: f32,
     /// In lane order.
     pub pushes: Vec<Push>,
 }
@@ -16,13 +18,14 @@ pub struct Update {
 pub struct Caller {
     pub link: LinkId,
     pub id: u64,
+    pub steps: u64,
+    pub wire: Wire,
     pub ids: Option<Tensors>,
 }
 
 pub struct Serve {
     pub era: Era,
     pub store: Arc<Store>,
-    pub tables: usize,
     pub update: Option<Update>,
     pub caller: Option<Caller>,
 }
@@ -33,45 +36,81 @@ impl Serve {
     }
 
     pub fn run(self) -> Done {
-        if let Some(Update { number, pushes }) = &self.update {
+        if let Some(Update {
+            number,
+            rate_factor,
+            pushes,
+        }) = &self.update
+        {
             let rows: u64 = pushes.iter().map(|push| u64::from(push.rows)).sum();
             let lanes = pushes.iter().filter(|push| push.rows > 0);
             let parts: Vec<_> = lanes
                 .map(|push| contribution(push, push.rows as f32 / rows as f32))
                 .collect();
             if !parts.is_empty() {
-                self.store.apply(*number, 1.0, &parts);
+                self.store.apply(*number, *rate_factor, &parts);
             }
         }
-        let reply = self.caller.as_ref().map(|caller| {
-            let weights = caller
-                .ids
-                .as_ref()
-                .map(|ids| self.gather(ids))
-                .unwrap_or_default();
-            (caller.link, caller.id, weights)
-        });
+        let reply = self.caller.as_ref().map(
+            |&Caller {
+                 link,
+                 id,
+                 steps,
+                 wire,
+                 ref ids,
+             }| {
+                let weights = ids.as_ref().map(|ids| gather(&self.store, ids, wire));
+                (
+                    link,
+                    Reply {
+                        id,
+                        steps,
+                        answer: Answer::Done(weights.unwrap_or_default()),
+                    },
+                )
+            },
+        );
         Done::Served {
             era: self.era,
             applied: self.applies(),
             reply,
         }
     }
+}
 
-    fn gather(&self, ids: &Tensors) -> Tensors {
-        let no_rows = vec![&[][..]; self.tables];
-        let mut weights = vec![Blob::new(self.store.pull(&no_rows, true).dense)];
-        for ids in id_lists(ids, self.tables) {
-            weights.extend(self.store.pull(&ids, false).rows.into_iter().map(Blob::new));
-        }
-        Tensors(weights)
+/// The answer to a pull.
+pub fn gather(store: &Store, ids: &Tensors, wire: Wire) -> Tensors {
+    let mut weights = vec![store.pull(&[], true).dense];
+    for ids in id_lists(ids, store) {
+        weights.extend(store.pull(&ids, false).rows);
+    }
+    Tensors(
+        weights
+            .into_iter()
+            .map(|values| Blob::encode(values, wire))
+            .collect(),
+    )
+}
+
+/// Turns a push's gradients, but not its ids, into `f32`.
+pub fn widen(push: &mut Push, wire: Wire) {
+    for blob in push
+        .gradients
+        .0
+        .iter_mut()
+        .step_by(2)
+        .filter(|_| wire != Wire::F32)
+    {
+        let mut values = Vec::new();
+        blob.decode_into(wire, &mut values);
+        *blob = Blob::new(values);
     }
 }
 
 /// For each batch of a pull, its ids in each table.
-pub fn id_lists(ids: &Tensors, tables: usize) -> impl Iterator<Item = Vec<&[u64]>> {
+pub fn id_lists<'a>(ids: &'a Tensors, store: &Store) -> impl Iterator<Item = Vec<&'a [u64]>> {
     ids.0
-        .chunks(tables.max(1))
+        .chunks(store.layout().tables.len().max(1))
         .map(|batch| batch.iter().map(Blob::values).collect())
 }
 

@@ -22,6 +22,11 @@ pub struct Follower {
     /// False until it is briefed, and for a member that only leads.
     pub works: bool,
     pub warned_idle: bool,
+    /// Its share is a copy of another's.
+    pub is_backup: bool,
+    /// What puts its clock on the same scale as the others', while it has work.
+    pub clock_offset: Option<i64>,
+    pub clock_limit: Option<u64>,
     briefed: bool,
     sent: Orders,
 }
@@ -60,6 +65,9 @@ impl Crew {
             chore: None,
             works: false,
             warned_idle: false,
+            is_backup: false,
+            clock_offset: None,
+            clock_limit: None,
             briefed: false,
             sent: Orders::default(),
         };
@@ -133,14 +141,22 @@ impl Crew {
     pub fn send_orders(&mut self, era: Option<Era>, links: &mut Links) {
         for (&link, follower) in &mut self.followers {
             let Follower {
-                sent, share, chore, ..
+                sent,
+                share,
+                chore,
+                clock_limit,
+                ..
             } = follower;
-            if (&sent.era, &sent.share, &sent.chore) != (&era, share, chore) {
+            let clock_limit = *clock_limit;
+            if (sent.era, sent.clock_limit, &sent.share, &sent.chore)
+                != (era, clock_limit, share, chore)
+            {
                 let (version, share, chore) = (sent.version + 1, share.clone(), chore.clone());
                 *sent = Orders {
                     version,
                     era,
                     share,
+                    clock_limit,
                     chore,
                 };
                 links.reply(link, Message::Orders(Box::new(sent.clone())));

@@ -129,7 +129,13 @@ pub fn deal_lanes(crew: &mut Crew, lane_count: u32, steps: Range<u64>) {
         .for_each(|follower| follower.share = Share::Nothing);
     let mut hands: Vec<Vec<u32>> = able
         .iter()
-        .map(|follower| lanes(follower).to_vec())
+        .map(|follower| {
+            if follower.is_backup {
+                Vec::new()
+            } else {
+                lanes(follower).to_vec()
+            }
+        })
         .collect();
     let mut is_held = vec![false; lane_count as usize];
     hands
@@ -159,11 +165,14 @@ pub fn deal_lanes(crew: &mut Crew, lane_count: u32, steps: Range<u64>) {
     for (follower, hand) in able.iter_mut().zip(hands) {
         let is_same = matches!(&follower.share,
             Share::Lanes { lanes, steps: held } if *lanes == hand && held.end == steps.end);
+        follower.is_backup &= hand.is_empty();
         if hand.is_empty() {
-            follower.share = Share::Nothing;
+            if !follower.is_backup {
+                follower.share = Share::Nothing;
+            }
             if !std::mem::replace(&mut follower.warned_idle, true) {
                 warn!(
-                    "{} has no lane, since train.batches_per_step is {lane_count}; it stands by",
+                    "{} has no lane, since train.batches_per_step is {lane_count}; it is a spare",
                     follower.peer.identity
                 );
             }
@@ -183,6 +192,7 @@ pub fn deal_lanes(crew: &mut Crew, lane_count: u32, steps: Range<u64>) {
 /// The step and lane that a worker was most likely computing.
 pub fn work_in_hand(follower: &Follower, done: &Ledger) -> Option<(u64, u32)> {
     match &follower.share {
+        _ if follower.is_backup => None,
         Share::Nothing => None,
         Share::Leases(leases) => leases
             .iter()

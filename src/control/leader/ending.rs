@@ -95,10 +95,16 @@ impl Leader {
             let summary =
                 self.monitor
                     .summary(&self.blueprint(), trained, &outcome, stop_reason, eval);
+            let best = self
+                .kept_best()
+                .filter(|_| manifest.is_some())
+                .cloned()
+                .map(Box::new);
             self.run(
                 LeaderWork::Summarise {
                     summary: Box::new(summary),
                     manifest,
+                    best,
                 },
                 links,
             );
@@ -163,6 +169,11 @@ impl Leader {
             Phase::Ending(_) => false,
             Phase::Claiming | Phase::Gathering => waited >= STOP_GATHER_LIMIT,
             Phase::Training => waited >= STOP_CUT_LIMIT && !self.saving.is_under_way(),
+            Phase::Evaluating => {
+                // Back in the loop, what is not yet saved gets its checkpoint.
+                self.chores.replace(Vec::new());
+                return self.enter(Phase::Training);
+            }
             _ => true,
         };
         if is_hopeless {

@@ -7,7 +7,9 @@ mod chores;
 mod crew;
 mod dealing;
 mod ending;
+mod judge;
 mod monitor;
+mod pacing;
 mod restoring;
 mod saving;
 mod shards;
@@ -19,6 +21,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 
+pub use judge::Best;
 pub use monitor::{Progress, Summary};
 
 use super::links::{Line, Links, Signal};
@@ -34,6 +37,7 @@ use ending::Ending;
 use monitor::Monitor;
 use saving::Saving;
 use shards::Shards;
+pub use training::EARLY_STOPPING;
 
 enum Phase {
     Opening,
@@ -74,6 +78,9 @@ pub struct Leader {
     done: Ledger,
     /// No step from this one on is given out until the hooks that are due there have run.
     gate: u64,
+    /// The next steps at which a checkpoint and an evaluation are due.
+    save_step: u64,
+    eval_step: u64,
     damaged: Vec<Name>,
     /// Since when, after SIGTERM.
     stopping: Option<Now>,
@@ -111,6 +118,8 @@ impl Leader {
             era: None,
             done: Ledger::default(),
             gate: 0,
+            save_step: 0,
+            eval_step: 0,
             damaged: Vec::new(),
             stopping: None,
             lonely: Waiting::default(),

@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::judge::Judge;
 use crate::control::{Blueprint, Now, seconds};
 use crate::model::Metrics;
-use crate::protocol::{Code, Ledger, Losses, Outcome, Report};
+use crate::protocol::{Code, Ledger, Losses, Outcome, Report, Staleness};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -33,15 +34,21 @@ pub struct Summary {
     bad_rows: u64,
     examples_per_second: f64,
     recoveries: u64,
+    mean_staleness: f64,
+    max_staleness: u64,
+    /// With `evaluate.keep_best`, the step that the digest and `eval` describe.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<u64>,
     pub weights_sha256: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    eval: Option<Metrics>,
+    pub eval: Option<Metrics>,
 }
 
 /// Kept on the shards and in checkpoints, so that it outlives a leader.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Kept {
+    judge: Judge,
     recoveries: u64,
 }
 
@@ -50,6 +57,7 @@ pub struct Monitor {
     kept: Kept,
     losses: Losses,
     last_loss: Option<f64>,
+    staleness: Staleness,
     /// The rows that the ledgers held when last seen, and how many were added under this leader.
     rows: u64,
     rows_added: u64,
@@ -64,9 +72,21 @@ impl Monitor {
         serde_json::to_value(&self.kept).unwrap_or_default()
     }
 
+    pub fn judge(&self) -> &Judge {
+        &self.kept.judge
+    }
+
+    pub fn judge_mut(&mut self) -> &mut Judge {
+        &mut self.kept.judge
+    }
+
+    /// Keeps the later of two states of one era.
     pub fn adopt(&mut self, state: &Value) {
         let kept = Kept::deserialize(state).unwrap_or_default();
         self.kept.recoveries = self.kept.recoveries.max(kept.recoveries);
+        if kept.judge.evaluated_at() > self.kept.judge.evaluated_at() {
+            self.kept.judge = kept.judge;
+        }
     }
 
     pub fn count_recovery(&mut self) {
@@ -77,6 +97,7 @@ impl Monitor {
         if report.started {
             self.first_step.get_or_insert(now);
         }
+        self.staleness.add(report.staleness);
         self.losses.sum += report.losses.sum;
         self.losses.rows += report.losses.rows;
     }
@@ -154,6 +175,9 @@ impl Monitor {
             bad_rows: blueprint.survey.bad_rows(),
             examples_per_second: self.examples_per_second(),
             recoveries: self.kept.recoveries,
+            mean_staleness: self.staleness.mean(),
+            max_staleness: self.staleness.max,
+            best_step: None,
             weights_sha256: None,
             eval,
         }

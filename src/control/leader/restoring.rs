@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
+use super::judge::Judge;
 use super::{Leader, Phase};
 use crate::checkpoint::Manifest;
 use crate::control::links::Links;
@@ -62,14 +63,14 @@ impl Leader {
         let in_place = |(index, status): (usize, &&crate::protocol::Status)| {
             status.era == era && status.place == (index, count)
         };
-        let hooks = statuses
-            .iter()
-            .find(|status| status.era.is_some())
-            .map(|s| s.hooks.clone());
+        let was_running = self.era.is_some() || statuses.iter().any(|status| status.era.is_some());
         let shares_era = statuses.iter().enumerate().all(in_place);
-        if let Some(hooks) = &hooks {
-            self.monitor.adopt(hooks);
+        if self.era != era {
+            *self.monitor.judge_mut() = Judge::default();
         }
+        statuses
+            .iter()
+            .for_each(|status| self.monitor.adopt(&status.hooks));
         match era.filter(|_| shares_era) {
             Some(era) => {
                 if self.era.is_none() {
@@ -78,9 +79,8 @@ impl Leader {
                 self.begin_training(era, links);
             }
             None => {
-                if self.era.take().is_some() || hooks.is_some() {
-                    self.is_rolling_back = true;
-                }
+                self.is_rolling_back |= was_running;
+                self.era = None;
                 self.find_checkpoint(links);
             }
         }
@@ -115,6 +115,8 @@ impl Leader {
         }
         let blueprint = self.blueprint();
         let layout = blueprint.model.layout();
+        // Decisions go back with the weights that they were made on.
+        *self.monitor.judge_mut() = Judge::default();
         if let Some(manifest) = &from {
             if manifest.layout.dense_len() != layout.dense_len() {
                 let message = format!("checkpoint {} is of another model", manifest.name);
@@ -205,9 +207,8 @@ impl Leader {
         self.count_ledgers();
         self.monitor
             .recount(self.blueprint().plan.rows_in(&self.done));
-        if self.gate == 0 {
-            self.move_gate();
-        }
+        self.schedule_checkpoint();
+        self.schedule_evaluation();
         // Drops what a shard that never lost its link was still saving.
         self.shards.reattach(links);
         self.open_shards(links);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::{debug, info};
 
-use super::{Leader, Phase};
+use super::{Best, Leader, Phase};
 use crate::checkpoint::Manifest;
 use crate::control::links::Links;
 use crate::control::{LeaderWork, Now};
@@ -39,6 +39,8 @@ enum Stage {
     },
     /// The shards are closed, and hold exactly the latest checkpoint.
     Sealed,
+    /// The shards are closed after this many steps, which are not saved.
+    Paused(u64),
 }
 
 #[derive(Default)]
@@ -69,8 +71,17 @@ impl Saving {
         matches!(self.stage, Stage::Writing { name, .. } if name == of)
     }
 
-    pub fn unseal(&mut self) {
-        if self.is_sealed() {
+    /// How many steps the shards hold, while they are closed and no checkpoint is under way.
+    pub fn held_steps(&self) -> Option<u64> {
+        match self.stage {
+            Stage::Sealed => Some(self.saved_steps()),
+            Stage::Paused(steps) => Some(steps),
+            _ => None,
+        }
+    }
+
+    pub fn reopen(&mut self) {
+        if self.held_steps().is_some() {
             self.stage = Stage::Idle;
         }
     }
@@ -158,6 +169,7 @@ impl Leader {
                 let blueprint = self.blueprint();
                 let layout = blueprint.model.layout().clone();
                 let parts = parts.iter().flatten().flatten().cloned().collect();
+                // No evaluation runs during a save, so the hooks are still those of the cut.
                 let manifest =
                     Manifest::new(*name, layout, ledger.clone(), self.monitor.state(), parts);
                 self.saving.stage = Stage::Committing {
@@ -165,7 +177,15 @@ impl Leader {
                     seals: *seals,
                 };
                 let (manifest, keep) = (Arc::new(manifest), blueprint.job.checkpoint.keep);
-                self.run(LeaderWork::Commit { manifest, keep }, links);
+                let best = self.kept_best().and_then(|best| best.checkpoint);
+                self.run(
+                    LeaderWork::Commit {
+                        manifest,
+                        keep,
+                        best,
+                    },
+                    links,
+                );
             }
             _ => {}
         }
@@ -175,8 +195,12 @@ impl Leader {
         self.saving.failed_cuts = 0;
         self.done.add_all(&ledger);
         let seals = self.wants_seal();
-        if ledger.covers(0..self.gate) {
-            self.move_gate();
+        if !seals && self.is_evaluation_due() {
+            self.saving.stage = Stage::Paused(ledger.count());
+            return;
+        }
+        if ledger.covers(0..self.save_step) {
+            self.schedule_checkpoint();
         }
         if self
             .saving
@@ -224,6 +248,12 @@ impl Leader {
                 self.seal(links);
             }
         }
+    }
+
+    pub(super) fn kept_best(&self) -> Option<&Best> {
+        self.monitor
+            .judge()
+            .kept_best(&self.blueprint().job.evaluate)
     }
 
     fn seal(&mut self, links: &mut Links) {

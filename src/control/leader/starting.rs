@@ -57,28 +57,32 @@ impl Leader {
     }
 
     /// Fills in what the job leaves to the cluster, and returns the reason for the mode.
-    fn settle_mode(&self, opened: &mut Opened) -> &'static str {
+    fn settle_mode(&self, opened: &mut Opened) -> String {
         let workers = self.listed_workers(&opened.job).max(1) as u32;
         let has_ps = self.shards.peers[0].identity.role == Role::Ps;
         let train = &mut opened.job.train;
         let (mode, reason) = match train.mode {
-            Some(mode) if opened.stored.is_some() => (mode, "the job began so"),
-            Some(mode) => (mode, "train.mode says so"),
-            None if train.batches_per_step.is_some() => {
-                (Mode::Sync, "train.batches_per_step is set")
-            }
+            Some(mode) if opened.stored.is_some() => (mode, "the job began so".into()),
+            Some(mode) => (mode, "train.mode says so".into()),
+            None if let Some((mode, key)) = train.implied_mode() => (mode, format!("{key} is set")),
             None if has_ps => (
                 Mode::Async,
-                "the cluster has a ps and train.mode is not set",
+                "the cluster has a ps and train.mode is not set".into(),
             ),
             None => (
                 Mode::Sync,
-                "the cluster has no ps and train.mode is not set",
+                "the cluster has no ps and train.mode is not set".into(),
             ),
         };
         train.mode = Some(mode);
         if mode == Mode::Sync {
-            train.batches_per_step.get_or_insert(workers);
+            train
+                .batches_per_step
+                .get_or_insert(if train.lane_rates.is_empty() {
+                    workers
+                } else {
+                    train.lane_rates.len() as u32
+                });
         }
         reason
     }

@@ -3,15 +3,16 @@
 use tracing::info;
 
 use super::crew::Follower;
-use super::{Leader, Phase, dealing};
+use super::{Best, Leader, Phase, dealing, pacing};
 use crate::control::links::Links;
-use crate::control::{Halt, Shown, seconds};
+use crate::control::{Blueprint, Halt, Shown, seconds};
 use crate::data::Split;
 use crate::job::Mode;
 use crate::protocol::{Chore, Code, Command, Finding, LinkId, Outcome, Report, Share, Watched};
 
 /// This many deaths at one batch are no coincidence.
 const MAX_DEATHS_AT_A_BATCH: u32 = 5;
+pub const EARLY_STOPPING: &str = "early_stopping";
 const MAX_NAMED_BLOCKS: usize = 8;
 
 impl Leader {
@@ -71,52 +72,101 @@ impl Leader {
             .map_or(u64::MAX, |gap| gap.start)
     }
 
-    pub(super) fn move_gate(&mut self) {
-        let blueprint = self.blueprint();
-        let every = blueprint.job.checkpoint.every_steps;
+    pub(super) fn schedule_checkpoint(&mut self) {
+        let every = self.blueprint().job.checkpoint.every_steps;
         let next = every.map(|every| (self.first_open_step() / every + 1).saturating_mul(every));
-        self.gate = blueprint.plan.steps().min(next.unwrap_or(u64::MAX));
+        self.save_step = next.unwrap_or(u64::MAX);
+    }
+
+    /// The first multiple that is not yet evaluated, and that no step has gone past.
+    pub(super) fn schedule_evaluation(&mut self) {
+        let blueprint = self.blueprint();
+        let spec = &blueprint.job.evaluate;
+        let epochs = || {
+            blueprint
+                .plan
+                .epoch_steps()
+                .saturating_mul(spec.every_epochs.unwrap_or(1))
+        };
+        let every = spec
+            .runs_in_training()
+            .then(|| spec.every_steps.unwrap_or_else(epochs));
+        let reached = self.done.ranges().last().map_or(0, |steps| steps.end);
+        let earliest = reached.max(self.monitor.judge().evaluated_at().unwrap_or(0) + 1);
+        self.eval_step = every
+            .and_then(|every| earliest.checked_next_multiple_of(every))
+            .unwrap_or(u64::MAX);
     }
 
     pub(super) fn open_shards(&mut self, links: &mut Links) {
-        self.saving.unseal();
-        self.shards.command_all(
-            &Command::Open {
-                hooks: self.monitor.state(),
-            },
-            links,
-        );
+        self.saving.reopen();
+        let (hooks, rate_factor) = (self.monitor.state(), self.monitor.judge().rate_factor);
+        self.shards
+            .command_all(&Command::Open { hooks, rate_factor }, links);
     }
 
-    pub(super) fn is_plan_done(&self) -> bool {
-        self.done.covers(0..self.blueprint().plan.steps())
+    fn stops_early(&self) -> bool {
+        self.monitor
+            .judge()
+            .wants_to_stop(&self.blueprint().job.evaluate)
     }
 
-    /// Whether the shards must stay closed after the next checkpoint.
+    fn is_over_training(&self) -> bool {
+        self.done.covers(0..self.blueprint().plan.steps()) || self.stops_early()
+    }
+
+    pub(super) fn is_evaluation_due(&self) -> bool {
+        self.done.covers(0..self.eval_step)
+    }
+
+    /// Whether the next cut must be saved, and the shards stay closed after it.
     pub(super) fn wants_seal(&self) -> bool {
-        self.stopping.is_some() || self.shards.is_any_leaving() || self.is_plan_done()
+        let is_saved_too =
+            || self.blueprint().job.evaluate.keep_best || self.done.covers(0..self.save_step);
+        self.stopping.is_some()
+            || self.shards.is_any_leaving()
+            || self.is_over_training()
+            || (self.is_evaluation_due() && is_saved_too())
     }
 
     pub(super) fn train(&mut self, links: &mut Links) {
         let (blueprint, now) = (self.blueprint(), links.io.now);
         self.monitor
             .advance(blueprint.plan.rows_in(&self.done), now);
-        if !self.saving.is_sealed() {
+        // Workers pass a gate only when every shard knows what was decided there.
+        if self.shards.answers().is_some() && !self.stops_early() {
+            self.gate = blueprint
+                .plan
+                .steps()
+                .min(self.save_step)
+                .min(self.eval_step);
+        }
+        if self.saving.held_steps().is_none() {
             let every = seconds(blueprint.job.checkpoint.every_secs);
             let is_unsaved = self.done.count() > self.saving.saved_steps();
             let is_due = self.wants_seal()
-                || self.done.covers(0..self.gate)
+                || self.done.covers(0..self.save_step.min(self.eval_step))
                 || (is_unsaved
                     && (self.saving.is_older_than(every, now) || !self.crew.has_worker()));
             self.checkpoint(is_due, links);
         }
-        if !self.saving.is_sealed() {
+        let Some(step) = self.saving.held_steps() else {
             return;
-        }
-        if self.stopping.is_some() {
+        };
+        // A sync step that was answered after the cut began needs a cut of its own.
+        let is_whole = step == self.done.count();
+        let is_evaluated = self.monitor.judge().evaluated_at() == Some(step);
+        if !self.saving.is_sealed() && self.wants_seal() {
+            self.saving.abandon();
+            self.checkpoint(true, links);
+        } else if self.stopping.is_some() {
             self.end_stopped(links);
-        } else if self.is_plan_done() && self.saving.saved_steps() == self.done.count() {
-            let step = self.done.count();
+        } else if is_whole
+            && self.is_over_training()
+            && (is_evaluated || blueprint.plan.eval_batches() == 0)
+        {
+            self.finish(links);
+        } else if is_whole && (self.is_over_training() || self.is_evaluation_due()) {
             let batches = 0..blueprint.plan.eval_batches();
             self.chores.replace(
                 batches
@@ -125,38 +175,66 @@ impl Leader {
             );
             self.enter(Phase::Evaluating);
         } else if !self.shards.is_any_leaving() {
-            // A last sync step that was answered after the cut began needs a cut of its own.
             self.open_shards(links);
         }
     }
 
     pub(super) fn evaluate(&mut self, links: &mut Links) -> Result<(), Halt> {
-        if !self.chores.is_finished() {
+        let is_finished = self.chores.is_finished();
+        let Some(Finding::Tally(tally)) = self.chores.gathered.pop_if(|_| is_finished) else {
             return Ok(());
-        }
+        };
         let (blueprint, step) = (self.blueprint(), self.done.count());
-        let mut eval = None;
-        if let Some(Finding::Tally(tally)) = self.chores.gathered.pop() {
-            for (name, values) in tally.watched().to_vec() {
-                links
-                    .io
-                    .show(Shown::Watched(Watched { step, name, values }));
-            }
-            eval = Some(blueprint.model.metrics(&tally));
+        let (spec, metrics) = (&blueprint.job.evaluate, blueprint.model.metrics(&tally));
+        links.io.show(Shown::Evaluated {
+            step,
+            metrics: Box::new(metrics.clone()),
+        });
+        let saved = self.saving.latest.as_ref().filter(|_| spec.keep_best);
+        let result = Best {
+            step,
+            metrics,
+            checkpoint: saved.map(|manifest| manifest.name),
+        };
+        let judged = self.monitor.judge_mut().evaluated(spec, result);
+        judged.map_err(|error| Outcome::from_error(Code::BadInput, &error))?;
+        for (name, values) in tally
+            .watched()
+            .iter()
+            .filter(|_| self.is_over_training())
+            .cloned()
+        {
+            links
+                .io
+                .show(Shown::Watched(Watched { step, name, values }));
         }
-        let reason = if blueprint.plan.is_cut_short(&blueprint.job) {
+        self.schedule_evaluation();
+        self.enter(Phase::Training);
+        Ok(())
+    }
+
+    fn finish(&mut self, links: &mut Links) {
+        let Blueprint { plan, job, .. } = &*self.blueprint();
+        let reason = if !self.done.covers(0..plan.steps()) {
+            EARLY_STOPPING
+        } else if plan.is_cut_short(job) {
             "max_steps"
         } else {
             "epochs"
         };
-        info!("trained {step} steps");
+        info!("trained {} steps", self.done.count());
+        let eval = self
+            .monitor
+            .judge()
+            .last
+            .clone()
+            .map(|(_, metrics)| metrics);
         self.summarise(
             Outcome::new(Code::Done, "the job has finished"),
             reason,
             eval,
             links,
         );
-        Ok(())
     }
 
     pub(super) fn take_back_shares(&mut self) {
@@ -180,6 +258,10 @@ impl Leader {
                     dealing::lease_steps(&mut self.crew, plan, &self.done, self.gate, now)
                 }
                 Mode::Sync => dealing::deal_lanes(&mut self.crew, plan.lanes(), steps),
+            }
+            pacing::bound_staleness(&mut self.crew, blueprint.job.train.max_staleness);
+            if blueprint.mode() == Mode::Sync && blueprint.job.train.backups {
+                pacing::back_up_slow_lanes(&mut self.crew);
             }
         }
         // A leader that has data of its own says which files the job has.

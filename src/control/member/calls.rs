@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::control::links::{Line, Links};
 use crate::control::{MemberWork, Unit, Work};
+use crate::job::Wire;
 use crate::protocol::{Answer, Code, Era, Message, Outcome, Pull, Push, Reply, Request, Tensors};
 
 pub enum Response {
@@ -21,6 +22,8 @@ pub struct Calls {
     open: Option<u64>,
     answers: Vec<Option<Tensors>>,
     response: Option<Response>,
+    /// The steps that shard 0 had taken at its last answer.
+    pub shard_steps: u64,
 }
 
 impl Calls {
@@ -46,6 +49,7 @@ impl Calls {
     pub fn request(
         &mut self,
         shards: usize,
+        wire: Wire,
         mut push: impl FnMut(usize) -> Option<Push>,
         pull: Option<(u64, &[Arc<Unit>])>,
         links: &mut Links,
@@ -67,6 +71,7 @@ impl Calls {
             let request = Request {
                 era,
                 id: self.counter,
+                wire,
                 push: push(shard),
                 pull,
             };
@@ -77,6 +82,9 @@ impl Calls {
     pub fn answered(&mut self, shard: usize, reply: Reply) -> Result<(), Outcome> {
         if self.open != Some(reply.id) {
             return Ok(());
+        }
+        if shard == 0 {
+            self.shard_steps = reply.steps;
         }
         match reply.answer {
             Answer::Done(weights) => {

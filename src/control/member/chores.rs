@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::calls::{Calls, Response};
 use crate::control::links::{Line, Links};
 use crate::control::{Kit, MemberDone, MemberWork, Pulled, Unit};
-use crate::job::Job;
+use crate::job::{Job, Wire};
 use crate::protocol::{Chore, Message};
 
 #[derive(Default)]
@@ -80,6 +80,7 @@ impl Chores {
             (Stage::Read(unit), &Chore::Evaluate { step, .. }, Some(kit)) => {
                 calls.request(
                     kit.shards,
+                    Wire::F32,
                     |_| None,
                     Some((step, std::slice::from_ref(unit))),
                     links,

@@ -218,7 +218,7 @@ impl Member {
         links.set_timeouts(brief.job.timeouts);
         (self.brief, self.kit, self.equipping) = (Some((*brief).clone()), None, None);
         self.interrupt();
-        self.training = Training::default();
+        self.training.reset();
         if brief.survey.is_some() && self.settings.works(&brief.job) {
             let data_root = self.data_root(&brief);
             self.equipping = Some(
@@ -230,15 +230,11 @@ impl Member {
     }
 
     fn compare_jobs(&self, brief: &Brief) -> anyhow::Result<()> {
-        let mut own = match &self.settings.job {
+        let own = match &self.settings.job {
             Some(job) => job.clone(),
             None => brief.job.with_sets(&self.settings.sets)?,
         };
-        own.train.mode = own.train.mode.or(brief.job.train.mode);
-        own.train.batches_per_step = own
-            .train
-            .batches_per_step
-            .or(brief.job.train.batches_per_step);
+
         if let Some(difference) = own.first_difference(&brief.job) {
             anyhow::bail!(
                 "this process's job differs from the leader's: {} is {} here and {} there; give \
@@ -271,8 +267,9 @@ impl Member {
         }
         if orders.era != self.orders.era {
             self.interrupt();
-            self.training = Training::default();
+            self.training.reset();
         }
+        self.training.clock_limit = orders.clock_limit;
         self.calls.enter(orders.era);
         self.chores.assign(orders.chore.clone());
         self.orders = orders;

@@ -13,7 +13,7 @@ use crate::control::io::Io;
 use crate::control::links::Links;
 use crate::control::{Computed, Kit, MemberDone, MemberWork, Now, Pulled, Unit};
 use crate::job::Mode;
-use crate::protocol::{Ledger, Losses, Push, Report, Share, Tensors, Watched};
+use crate::protocol::{Ledger, Losses, Push, Report, Share, Staleness, Tensors, Watched};
 
 /// Watched values beyond this many in one report are dropped.
 const MAX_WATCHED: usize = 4096;
@@ -47,9 +47,25 @@ pub struct Training {
     urgent: bool,
     losses: Losses,
     watched: Vec<Watched>,
+    /// Finished steps, in all eras.
+    clock: u64,
+    pub clock_limit: Option<u64>,
+    /// The steps that shard 0 had taken when the round's weights were pulled.
+    pulled_at: u64,
+    staleness: Staleness,
+    computing_since: Now,
+    batch_micros: u64,
 }
 
 impl Training {
+    pub fn reset(&mut self) {
+        *self = Self {
+            clock: self.clock,
+            clock_limit: self.clock_limit,
+            ..Self::default()
+        };
+    }
+
     pub fn interrupt(&mut self) {
         (self.stage, self.computed) = (Stage::Idle, None);
     }
@@ -59,7 +75,14 @@ impl Training {
     }
 
     pub fn done(&mut self, token: u64, done: MemberDone, now: Now) {
-        self.computing.take_if(|computing| *computing == token);
+        if self
+            .computing
+            .take_if(|computing| *computing == token)
+            .is_some()
+        {
+            let micros = (now - self.computing_since).as_micros() as u64;
+            self.batch_micros = (self.batch_micros * 7 + micros) / 8;
+        }
         match done {
             MemberDone::Read(units) => self.reading.done(units, now),
             MemberDone::Computed(computed) if matches!(self.stage, Stage::Computing(..)) => {
@@ -110,6 +133,7 @@ impl Training {
         {
             calls.request(
                 kit.shards,
+                kit.blueprint.job.train.wire,
                 |_| None,
                 Some((round.step, &round.units)),
                 links,
@@ -160,6 +184,10 @@ impl Training {
 
     /// The first unfinished step other than `pushed`, if its batches are read.
     fn next_round(&self, share: &Share, pushed: Option<u64>) -> Option<Round> {
+        let clock = self.clock + u64::from(pushed.is_some());
+        if self.clock_limit.is_some_and(|limit| clock >= limit) {
+            return None;
+        }
         let step = self
             .remaining(share)
             .flatten()
@@ -190,11 +218,17 @@ impl Training {
             (_, Response::MoveOn(step)) => self.finished.add(0..step),
             (Stage::Pulling(round), Response::Done(answers)) => pulled = Some((round, answers)),
             (Stage::Pushing(Round { step, .. }, next), Response::Done(answers)) => {
-                let first = if kit.blueprint.mode() == Mode::Sync {
-                    0
-                } else {
-                    step
+                let (first, missed) = match kit.blueprint.mode() {
+                    Mode::Sync => (0, 0),
+                    Mode::Async => (step, calls.shard_steps.saturating_sub(self.pulled_at + 1)),
                 };
+                self.staleness.add(Staleness {
+                    sum: missed,
+                    count: 1,
+                    max: missed,
+                });
+                self.clock += 1;
+                self.urgent |= self.clock_limit.is_some();
                 self.finished.add(first..step + 1);
                 pulled = next.map(|round| (round, answers));
             }
@@ -202,7 +236,7 @@ impl Training {
         }
         self.urgent |= self.remaining(share).count() < unfinished;
         if let Some((round, answers)) = pulled {
-            self.started = true;
+            (self.started, self.pulled_at) = (true, calls.shard_steps);
             self.compute(kit, (round, answers, 0), calls, links);
         }
     }
@@ -224,7 +258,7 @@ impl Training {
             step: round.step,
             lane: round.lanes[position],
         };
-        self.computing = Some(calls.run(work, links));
+        (self.computing, self.computing_since) = (Some(calls.run(work, links)), links.io.now);
         self.stage = Stage::Computing(round, answers, position);
     }
 
@@ -241,7 +275,7 @@ impl Training {
         links: &mut Links,
     ) {
         let (step, lane) = (round.step, round.lanes[position]);
-        let rows = round.units[position].batch.rows as u32;
+        let rows = round.units[position].rows() as u32;
         if let Some(pass) = pass {
             self.losses.sum += f64::from(pass.loss) * f64::from(rows);
             self.losses.rows += u64::from(rows);
@@ -272,6 +306,7 @@ impl Training {
         };
         calls.request(
             kit.shards,
+            kit.blueprint.job.train.wire,
             push,
             next.as_ref().map(|next| (next.step, &next.units[..])),
             links,
@@ -318,9 +353,17 @@ impl Training {
             std::mem::take(&mut self.losses),
             std::mem::take(&mut self.watched),
         );
+        let (clock, batch_micros, staleness) = (
+            self.clock,
+            self.batch_micros,
+            std::mem::take(&mut self.staleness),
+        );
         Report {
             finished,
+            clock,
+            batch_micros,
             losses,
+            staleness,
             watched,
             ..state
         }

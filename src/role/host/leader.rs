@@ -4,11 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Host;
-use crate::checkpoint::{Claim, Damaged, ModelDir, Record};
-use crate::control::{Blueprint, Halt, LeaderDone, LeaderWork, Opened, Opening};
+use crate::checkpoint::{Claim, Damaged, Manifest, ModelDir, Record};
+use crate::control::{
+    Best, Blueprint, EARLY_STOPPING, Halt, LeaderDone, LeaderWork, Opened, Opening, Summary,
+};
 use crate::data::Dataset;
 use crate::job::Job;
 use crate::protocol::{Code, Outcome};
@@ -111,7 +113,7 @@ impl Host {
 
     pub(super) fn has_finished(&self, path: &str, job: Option<&Job>) -> Result<bool> {
         let model_dir = self.model_dir(path);
-        if !says_finished(&model_dir)? {
+        if finished_summary(&model_dir)?.is_none() {
             return Ok(false);
         }
         is_finished(
@@ -194,21 +196,58 @@ fn in_tenure(model_dir: &ModelDir, work: LeaderWork) -> Result<LeaderDone> {
                 file: part.file,
             }
         }
-        LeaderWork::Commit { manifest, keep } => {
+        LeaderWork::Commit {
+            manifest,
+            keep,
+            best,
+        } => {
+            model_dir.mark_best(best)?;
             model_dir.commit(&manifest, keep)?;
             LeaderDone::Committed(manifest)
         }
         LeaderWork::Summarise {
             mut summary,
             manifest,
+            best,
         } => {
-            summary.weights_sha256 = manifest.map(|m| model_dir.weights_sha256(&m)).transpose()?;
+            if let Some(manifest) = manifest {
+                describe_model(model_dir, &manifest, best.map(|best| *best), &mut summary)?;
+            }
             let summary = serde_json::to_value(summary)?;
             model_dir.put_summary(&summary)?;
             LeaderDone::Summarised(summary)
         }
         LeaderWork::Open(_) | LeaderWork::Claim { .. } => unreachable!("these need no tenure"),
     })
+}
+
+/// The model is the best checkpoint if one is kept and sound, else the last.
+fn describe_model(
+    model_dir: &ModelDir,
+    last: &Manifest,
+    best: Option<Best>,
+    summary: &mut Summary,
+) -> Result<()> {
+    if let Some(Best {
+        step,
+        metrics,
+        checkpoint: Some(name),
+    }) = best
+    {
+        match model_dir
+            .read_manifest(name)
+            .and_then(|best| model_dir.weights_sha256(&best))
+        {
+            Ok(digest) => {
+                (summary.best_step, summary.eval) = (Some(step), Some(metrics));
+                summary.weights_sha256 = Some(digest);
+                return model_dir.mark_best(Some(name));
+            }
+            Err(error) => warn!("the best checkpoint is lost, so the model is the last: {error:#}"),
+        }
+    }
+    summary.weights_sha256 = Some(model_dir.weights_sha256(last)?);
+    model_dir.mark_best(None)
 }
 
 fn in_use(model_dir: &ModelDir, claim: &Claim) -> String {
@@ -244,14 +283,22 @@ fn resumed(record: Record, given: Option<&Job>, path: &str) -> Result<Blueprint>
     Blueprint::new(job, record.survey)
 }
 
-fn says_finished(model_dir: &ModelDir) -> Result<bool> {
+fn finished_summary(model_dir: &ModelDir) -> Result<Option<serde_json::Value>> {
     Ok(model_dir
         .summary()?
-        .is_some_and(|summary| summary["status"] == "finished"))
+        .filter(|summary| summary["status"] == "finished"))
 }
 
-fn is_finished(model_dir: &ModelDir, blueprint: &Blueprint) -> Result<bool> {
-    let covers_plan =
-        |manifest: crate::checkpoint::Manifest| manifest.ledger.covers(0..blueprint.plan.steps());
-    Ok(says_finished(model_dir)? && model_dir.latest(&[])?.is_some_and(covers_plan))
+fn is_finished(model_dir: &ModelDir, Blueprint { job, plan, .. }: &Blueprint) -> Result<bool> {
+    let Some(summary) = finished_summary(model_dir)? else {
+        return Ok(false);
+    };
+    let Some(latest) = model_dir.latest(&[])? else {
+        return Ok(false);
+    };
+    let is_as_patient =
+        |record: Record| record.job.evaluate.early_stopping == job.evaluate.early_stopping;
+    let stopped_early =
+        summary["stop_reason"] == EARLY_STOPPING && model_dir.record()?.is_some_and(is_as_patient);
+    Ok(stopped_early || latest.ledger.covers(0..plan.steps()))
 }

@@ -4,22 +4,26 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::control::{Blueprint, Computed, Kit, MemberDone, MemberWork, Pulled, Unit};
 use crate::data::{self, Batch, Dataset, Split};
-use crate::job::Job;
+use crate::job::{Job, Mode, Wire};
 use crate::kernels::all_finite;
-use crate::model::{Gradients, Weights};
+use crate::model::{Gradients, LocalState, Pass, Tally, Weights, Window};
 use crate::plan::Selection;
 use crate::protocol::{Blob, Brief, Chore, Code, Finding, Outcome, Tensors};
 use crate::shard::dense_range;
 
-pub fn run(work: MemberWork) -> Result<MemberDone, Outcome> {
+/// Computing takes `slowdown` times as long as it would.
+pub fn run(work: MemberWork, slowdown: f64) -> Result<MemberDone, Outcome> {
     let (code, result) = match work {
-        MemberWork::Equip { brief, data_root } => (Code::BadInput, equip(*brief, &data_root)),
+        MemberWork::Equip { brief, data_root } => (
+            Code::BadInput,
+            equip(&brief, &data_root).map(MemberDone::Equipped),
+        ),
         MemberWork::Scan {
             chore,
             job,
@@ -28,38 +32,49 @@ pub fn run(work: MemberWork) -> Result<MemberDone, Outcome> {
             Code::BadInput,
             scan(&chore, &job, Path::new(&data_root)).map(MemberDone::Found),
         ),
-        MemberWork::Read { kit, steps, lane } => (Code::BadInput, read(&kit, steps, lane)),
-        MemberWork::ReadEval { kit, batch } => (Code::BadInput, read_eval(&kit, batch)),
+        MemberWork::Read { kit, steps, lane } => (
+            Code::BadInput,
+            read(&kit, steps, lane).map(MemberDone::Read),
+        ),
+        MemberWork::ReadEval { kit, batch } => (
+            Code::BadInput,
+            read_eval(&kit, batch).map(|unit| MemberDone::Read(vec![unit])),
+        ),
         MemberWork::Compute {
             kit,
             unit,
             pulled,
             step,
             lane,
-        } => (
-            Code::Failed,
-            compute(&kit, &unit, &pulled, step, lane).map(MemberDone::Computed),
-        ),
-        MemberWork::Evaluate { kit, unit, pulled } => {
-            (Code::Failed, evaluate(&kit, &unit, &pulled))
+        } => {
+            let start = Instant::now();
+            let computed = compute(&kit, &unit, &pulled, step, lane);
+            if slowdown > 1.0 {
+                std::thread::sleep(start.elapsed().mul_f64(slowdown - 1.0));
+            }
+            (Code::Failed, computed.map(MemberDone::Computed))
         }
+        MemberWork::Evaluate { kit, unit, pulled } => (
+            Code::Failed,
+            evaluate(&kit, &unit, &pulled)
+                .map(Finding::Tally)
+                .map(MemberDone::Found),
+        ),
     };
     result.map_err(|error| Outcome::from_error(code, &error))
 }
 
-fn equip(brief: Brief, data_root: &str) -> Result<MemberDone> {
-    let blueprint = Blueprint::new(
-        brief.job,
-        brief.survey.context("the leader sent no survey")?,
-    )?;
+pub fn equip(brief: &Brief, data_root: &str) -> Result<Arc<Kit>> {
+    let survey = brief.survey.clone().context("the leader sent no survey")?;
+    let blueprint = Blueprint::new(brief.job.clone(), survey)?;
     let dataset = Dataset::open(&blueprint.job, &blueprint.survey, Path::new(data_root))?;
-    let kit = Kit {
+    Ok(Arc::new(Kit {
         blueprint,
         dataset,
         shards: brief.shards,
         workspace: Default::default(),
-    };
-    Ok(MemberDone::Equipped(Arc::new(kit)))
+        local: Default::default(),
+    }))
 }
 
 fn scan(chore: &Chore, job: &Job, root: &Path) -> Result<Finding> {
@@ -69,68 +84,57 @@ fn scan(chore: &Chore, job: &Job, root: &Path) -> Result<Finding> {
     }
 }
 
-fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<MemberDone> {
+fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<Vec<Arc<Unit>>> {
     let Blueprint { job, plan, .. } = &kit.blueprint;
-    let count = (steps.end - steps.start) as usize;
+    let (count, window) = (
+        (steps.end - steps.start) as usize,
+        job.train.local_steps as usize,
+    );
     if !job.has_data() {
-        return Ok(MemberDone::Read(vec![
-            unit(kit, Batch::without_data());
+        return Ok(vec![
+            Unit::new(kit, vec![Batch::without_data(); window]);
             count
-        ]));
+        ]);
     }
     let Selection { spans, order } = plan.select(steps, lane);
-    let mut batches =
+    let batches =
         kit.dataset
             .batches(Split::Train, &spans, &order, job.train.batch_size as usize)?;
-    // The lane may be empty in an epoch's last step.
-    batches.resize_with(count, Batch::default);
-    Ok(MemberDone::Read(
-        batches.into_iter().map(|batch| unit(kit, batch)).collect(),
-    ))
+    // In an epoch's last step the lane may be short, or empty.
+    let mut batches = batches.into_iter();
+    Ok((0..count)
+        .map(|_| Unit::new(kit, batches.by_ref().take(window).collect()))
+        .collect())
 }
 
-fn read_eval(kit: &Kit, batch: usize) -> Result<MemberDone> {
-    let batches = if kit.blueprint.job.has_data() {
-        let Selection { spans, order } = kit.blueprint.plan.select_eval(batch);
+pub fn read_eval(kit: &Kit, batch: usize) -> Result<Arc<Unit>> {
+    if !kit.blueprint.job.has_data() {
+        return Ok(Unit::new(kit, vec![Batch::without_data()]));
+    }
+    let Selection { spans, order } = kit.blueprint.plan.select_eval(batch);
+    Ok(Unit::new(
+        kit,
         kit.dataset
-            .batches(Split::Eval, &spans, &order, order.len())?
-    } else {
-        vec![Batch::without_data()]
-    };
-    Ok(MemberDone::Read(
-        batches.into_iter().map(|batch| unit(kit, batch)).collect(),
+            .batches(Split::Eval, &spans, &order, order.len())?,
     ))
-}
-
-fn unit(kit: &Kit, batch: Batch) -> Arc<Unit> {
-    let model = &kit.blueprint.model;
-    let lookup = (batch.rows > 0).then(|| model.lookup(&batch, kit.shards));
-    let ids_of = |shard: usize, table: usize| {
-        let ids = lookup
-            .as_ref()
-            .map(|lookup| &lookup.ids[table][lookup.range(table, shard)]);
-        Blob::new(ids.unwrap_or_default().to_vec())
-    };
-    let tables = 0..model.layout().tables.len();
-    let ids =
-        (0..kit.shards).map(|shard| tables.clone().map(|table| ids_of(shard, table)).collect());
-    Arc::new(Unit {
-        ids: ids.collect(),
-        batch,
-        lookup,
-    })
 }
 
 /// One tensor of every shard's answer, joined. With one shard nothing is copied.
-fn joined(pulled: &Pulled, tensor: usize, len: usize) -> Result<Cow<'_, [f32]>> {
-    let pieces = pulled
+fn joined(pulled: &Pulled, tensor: usize, len: usize, wire: Wire) -> Result<Cow<'_, [f32]>> {
+    let pieces: Vec<_> = pulled
         .answers
         .iter()
         .filter_map(|answer| answer.0.get(tensor))
-        .map(Blob::values);
-    let values = match &pieces.collect::<Vec<&[f32]>>()[..] {
-        [only] => Cow::Borrowed(*only),
-        pieces => Cow::Owned(pieces.concat()),
+        .collect();
+    let values = match (&pieces[..], wire) {
+        ([only], Wire::F32) => Cow::Borrowed(only.values()),
+        _ => {
+            let mut values = Vec::with_capacity(len);
+            pieces
+                .iter()
+                .for_each(|piece| piece.decode_into(wire, &mut values));
+            Cow::Owned(values)
+        }
     };
     ensure!(
         values.len() == len,
@@ -144,49 +148,100 @@ fn with_weights<T>(
     kit: &Kit,
     unit: &Unit,
     pulled: &Pulled,
+    wire: Wire,
     apply: impl FnOnce(Weights) -> T,
 ) -> Result<T> {
     let layout = kit.blueprint.model.layout();
     let first = 1 + pulled.position * layout.tables.len();
     let rows = layout.tables.iter().enumerate().map(|(index, table)| {
-        let ids = unit
-            .lookup
-            .as_ref()
-            .map_or(0, |lookup| lookup.ids[index].len());
-        joined(pulled, first + index, ids * table.dim)
+        joined(
+            pulled,
+            first + index,
+            unit.ids_in(index).count() * table.dim,
+            wire,
+        )
     });
     let rows = rows.collect::<Result<Vec<_>>>()?;
     let rows: Vec<&[f32]> = rows.iter().map(AsRef::as_ref).collect();
     Ok(apply(Weights {
-        dense: &joined(pulled, 0, layout.dense_len())?,
+        dense: &joined(pulled, 0, layout.dense_len(), wire)?,
         rows: &rows,
     }))
 }
 
+fn gradients(
+    kit: &Kit,
+    unit: &Unit,
+    weights: Weights,
+    first_batch_number: u64,
+) -> (Pass, Gradients) {
+    let Blueprint { job, model, .. } = &kit.blueprint;
+    let (mut workspace, mut out) = (kit.workspace.lock(), Gradients::default());
+    if job.train.local_steps == 1 {
+        let (batch, lookup) = &unit.batches[0];
+        return (
+            model.gradients(
+                &mut workspace,
+                batch,
+                lookup,
+                weights,
+                first_batch_number,
+                &mut out,
+            ),
+            out,
+        );
+    }
+    let mut local = kit.local.lock();
+    // The bits must not depend on which worker held the lane before.
+    if kit.blueprint.mode() == Mode::Sync {
+        *local = LocalState::default();
+    }
+    let ids: Vec<_> = (0..weights.rows.len())
+        .map(|table| unit.ids_in(table).copied().collect())
+        .collect();
+    let window = Window {
+        batches: &unit.batches,
+        ids: &ids,
+        first_batch_number,
+        optimizer: job.train.local_optimizer.as_ref().unwrap_or(&job.optimizer),
+        sum: job.train.window,
+    };
+    (
+        model.window_gradients(&mut workspace, &mut local, &window, weights, &mut out),
+        out,
+    )
+}
+
 fn compute(kit: &Kit, unit: &Unit, pulled: &Pulled, step: u64, lane: u32) -> Result<Computed> {
     let Blueprint {
-        job, model, plan, ..
+        job: Job { train, .. },
+        plan,
+        ..
     } = &kit.blueprint;
-    if job.train.step_delay_ms > 0 {
-        std::thread::sleep(Duration::from_millis(job.train.step_delay_ms));
-    }
-    let Some(lookup) = &unit.lookup else {
+    if unit.batches.is_empty() {
         return Ok(Computed {
             gradients: vec![Tensors::default(); kit.shards],
             pass: None,
         });
-    };
-    let (mut out, number) = (Gradients::default(), plan.batch_number(step, lane));
-    let pass = with_weights(kit, unit, pulled, |weights| {
-        model.gradients(
-            &mut kit.workspace.lock(),
-            &unit.batch,
-            lookup,
-            weights,
-            number,
-            &mut out,
-        )
+    }
+    if train.step_delay_ms > 0 {
+        std::thread::sleep(Duration::from_millis(
+            train.step_delay_ms * unit.batches.len() as u64,
+        ));
+    }
+    let number = plan.batch_number(step, lane);
+    let (pass, mut out) = with_weights(kit, unit, pulled, train.wire, |weights| {
+        gradients(kit, unit, weights, number)
     })?;
+    if let Some(rate) = train.lane_rates.get(lane as usize) {
+        // The shards take the mean of the lanes, and the rule asks for their sum.
+        let factor = rate * train.lane_rates.len() as f32;
+        out.rows
+            .iter_mut()
+            .chain([&mut out.dense])
+            .flatten()
+            .for_each(|value| *value *= factor);
+    }
     let watched = pass.watched.iter().map(|(_, values)| values);
     let is_finite = out
         .rows
@@ -194,42 +249,47 @@ fn compute(kit: &Kit, unit: &Unit, pulled: &Pulled, step: u64, lane: u32) -> Res
         .chain([&out.dense])
         .chain(watched)
         .all(|values| all_finite(values));
-    if !pass.loss.is_finite() || !is_finite {
-        bail!(
-            "the loss ({}) or its gradient is NaN or infinite at step {step}, so it was not applied; \
-             lower optimizer.learning_rate, or standardise the features",
-            pass.loss
-        );
-    }
-
-    let layout = model.layout();
-    let dense = Blob::new(out.dense);
-    let rows: Vec<_> = out.rows.into_iter().map(Blob::new).collect();
-    let for_shard = |shard: usize| {
-        let mut tensors =
-            vec![dense.slice::<f32>(dense_range(layout.dense_len(), shard, kit.shards))];
-        for (index, table) in layout.tables.iter().enumerate() {
-            let ids = lookup.range(index, shard);
-            tensors.push(unit.ids[shard][index].clone());
-            tensors.push(rows[index].slice::<f32>(ids.start * table.dim..ids.end * table.dim));
-        }
-        Tensors(tensors)
-    };
+    ensure!(
+        pass.loss.is_finite() && is_finite,
+        "the loss ({}) or its gradient is NaN or infinite at step {step}, so it was not applied; \
+         lower optimizer.learning_rate, or standardise the features",
+        pass.loss
+    );
     Ok(Computed {
-        gradients: (0..kit.shards).map(for_shard).collect(),
+        gradients: split(kit, unit, out),
         pass: Some(pass),
     })
 }
 
-fn evaluate(kit: &Kit, unit: &Unit, pulled: &Pulled) -> Result<MemberDone> {
-    let lookup = unit
-        .lookup
-        .as_ref()
+/// For each shard: its slice of the dense gradient, then its ids and rows of each table.
+fn split(kit: &Kit, unit: &Unit, gradients: Gradients) -> Vec<Tensors> {
+    let (layout, wire) = (kit.blueprint.model.layout(), kit.blueprint.job.train.wire);
+    let dense = Blob::encode(gradients.dense, wire);
+    let slice = |shard| dense.floats(dense_range(layout.dense_len(), shard, kit.shards), wire);
+    let mut shards: Vec<_> = (0..kit.shards)
+        .map(|shard| Tensors(vec![slice(shard)]))
+        .collect();
+    for (index, (table, rows)) in layout.tables.iter().zip(gradients.rows).enumerate() {
+        let (rows, mut start) = (Blob::encode(rows, wire), 0);
+        for (tensors, ids) in shards.iter_mut().zip(&unit.ids) {
+            let end = start + ids[index].values::<u64>().len() * table.dim;
+            tensors
+                .0
+                .extend([ids[index].clone(), rows.floats(start..end, wire)]);
+            start = end;
+        }
+    }
+    shards
+}
+
+pub fn evaluate(kit: &Kit, unit: &Unit, pulled: &Pulled) -> Result<Tally> {
+    let (batch, lookup) = unit
+        .batches
+        .first()
         .context("an evaluation batch is empty")?;
-    let tally = with_weights(kit, unit, pulled, |weights| {
+    with_weights(kit, unit, pulled, Wire::F32, |weights| {
         kit.blueprint
             .model
-            .evaluate(&mut kit.workspace.lock(), &unit.batch, lookup, weights)
-    })?;
-    Ok(MemberDone::Found(Finding::Tally(tally)))
+            .evaluate(&mut kit.workspace.lock(), batch, lookup, weights)
+    })
 }

@@ -1,5 +1,6 @@
 //! Does the work that `control` asks for. It may block, and decides nothing.
 
+mod evaluator;
 mod leader;
 mod member;
 mod shard;
@@ -9,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::checkpoint::ModelDir;
-use crate::control::{Done, Work};
+use crate::control::{Done, Kit, Work};
 use crate::storage::{Local, Storage};
 
 type Open = dyn Fn(&str) -> Arc<dyn Storage> + Send + Sync;
@@ -18,12 +19,17 @@ pub struct Host {
     open: Box<Open>,
     random: Box<dyn Fn() -> u64 + Send + Sync>,
     tenure: Mutex<Option<Arc<leader::Tenure>>>,
+    scoring: Mutex<Option<Arc<Kit>>>,
+    slowdown: f64,
 }
 
 impl Host {
-    pub fn on_disk() -> Self {
+    pub fn on_disk(slowdown: f64) -> Self {
         let random = || getrandom::u64().expect("the system gave random numbers at the start");
-        Self::new(|path| Arc::new(Local::new(path)), random)
+        Self {
+            slowdown,
+            ..Self::new(|path| Arc::new(Local::new(path)), random)
+        }
     }
 
     pub fn new(
@@ -34,6 +40,8 @@ impl Host {
             open: Box::new(open),
             random: Box::new(random),
             tenure: Mutex::default(),
+            scoring: Mutex::default(),
+            slowdown: 1.0,
         }
     }
 
@@ -48,8 +56,13 @@ impl Host {
     pub fn run(&self, work: Work) -> Done {
         match work {
             Work::Shard(task) => Done::Shard(self.for_shard(task)),
-            Work::Member(token, work) => Done::Member(token, member::run(work)),
+            Work::Member(token, work) => Done::Member(token, member::run(work, self.slowdown)),
             Work::Leader(term, work) => Done::Leader(term, self.for_leader(term, work)),
+            Work::Score {
+                model_dir,
+                data_root,
+                after,
+            } => Done::Scored(self.score(&model_dir, data_root, after)),
             Work::SeeIfFinished { model_dir, job } => Done::Finished(
                 self.has_finished(&model_dir, job.as_deref())
                     .unwrap_or(false),

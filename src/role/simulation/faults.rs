@@ -92,7 +92,8 @@ impl World {
             _ => {
                 note("kill all, and resume on another cluster");
                 everyone.into_iter().for_each(|life| self.kill(life));
-                if kind == 13 {
+                // No other checkpoint could stand in for the best.
+                if kind == 13 && !self.job.evaluate.keep_best {
                     self.damage_a_checkpoint();
                 }
                 let shape = Shape::draw(&mut self.rng);

@@ -51,6 +51,7 @@ pub struct Shape {
     leader: Role,
     /// Workers that are not listed, and join.
     joiners: u32,
+    evaluators: u32,
 }
 
 impl Shape {
@@ -59,6 +60,7 @@ impl Shape {
         workers: 1,
         leader: Role::Worker,
         joiners: 0,
+        evaluators: 0,
     };
 
     pub fn draw(rng: &mut Rng) -> Self {
@@ -67,6 +69,7 @@ impl Shape {
             workers: 1 + rng.below(3) as u32,
             leader: [Role::Worker, Role::Chief, Role::Coordinator][rng.below(3) as usize],
             joiners: u32::from(rng.below(4) == 0),
+            evaluators: u32::from(rng.below(6) == 0),
         }
     }
 
@@ -84,6 +87,7 @@ impl Shape {
         );
         let leaders = peers(self.leader, 0..u32::from(self.leader != Role::Worker));
         let joiners = peers(Role::Worker, 100..100 + self.joiners);
+        let evaluators = peers(Role::Evaluator, 0..self.evaluators);
         let shards = if ps.is_empty() { &workers } else { &ps };
         let listed = [&leaders[..], &workers].concat();
         let settings = |me: &Peer| {
@@ -111,6 +115,7 @@ impl Shape {
             .iter()
             .chain(&ps)
             .chain(&joiners)
+            .chain(&evaluators)
             .map(settings)
             .collect()
     }
@@ -121,8 +126,36 @@ pub struct Scenario {
     shape: Shape,
     /// Sync if there are any.
     lanes: Option<u64>,
+    /// As for `--set`. All that may change the bits is in here.
+    variant: Vec<String>,
     checkpoint: Value,
 }
+
+const ASYNC_VARIANTS: &[&[&str]] = &[
+    &[],
+    &[],
+    &["train.max_staleness=0"],
+    &["train.max_staleness=2", "evaluate.every_steps=25"],
+    &["train.local_steps=3", "train.window=sum", "train.wire=bf16"],
+];
+
+const SYNC_VARIANTS: &[&[&str]] = &[
+    &[],
+    &["train.backups=false"],
+    &["train.local_steps=2", "train.wire=bf16"],
+    // Gains this large never come, so every decision is taken.
+    &[
+        "evaluate.every_steps=4",
+        "evaluate.min_delta=9",
+        "evaluate.early_stopping.patience=3",
+        r#"evaluate.reduce_on_plateau={"patience": 1, "factor": 0.5}"#,
+    ],
+    &[
+        "evaluate.every_steps=5",
+        "evaluate.keep_best=true",
+        "evaluate.min_delta=0.05",
+    ],
+];
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
@@ -133,15 +166,23 @@ impl Scenario {
             _ => json!({}),
         };
         let lanes = (rng.below(2) == 0).then(|| 1 + rng.below(4));
+        let variants = if lanes.is_some() {
+            SYNC_VARIANTS
+        } else {
+            ASYNC_VARIANTS
+        };
+        let variant = variants[rng.below(variants.len() as u64) as usize];
+        let variant = variant.iter().map(|&set| set.to_owned()).collect();
         Self {
             shape: Shape::draw(&mut rng),
             rng,
             lanes,
+            variant,
             checkpoint,
         }
     }
 
-    fn job(&self) -> Job {
+    fn job(&self, checkpoint: &Value) -> Job {
         let id = json!({"name": "id", "type": "identity", "size": ROWS});
         let mut job = match self.lanes {
             // Each visit adds exactly 1 to the row's weight.
@@ -153,7 +194,7 @@ impl Scenario {
                 "train": {"mode": "async", "epochs": EPOCHS, "batch_size": 1},
             }),
             Some(lanes) => json!({
-                "data": {"train": "rows-*.csv", "label": {"column": "odd"}},
+                "data": {"train": "rows-*.csv", "label": {"column": "odd", "type": "class"}},
                 "features": [id, {"name": "x", "type": "numeric"}],
                 "model": {"preset": "mlp", "hidden": [4], "embedding_dim": 2, "dropout": 0.25},
                 "optimizer": {"type": "adam", "learning_rate": 0.05},
@@ -161,20 +202,24 @@ impl Scenario {
             }),
         };
         job["data"]["eval"] = json!("rows-b.csv");
-        job["checkpoint"] = self.checkpoint.clone();
+        job["checkpoint"] = checkpoint.clone();
         job["timeouts"] =
             json!({"silence_secs": 1, "read_secs": 1, "peer_secs": 20, "stall_secs": 60});
-        Job::from_json(&job.to_string()).unwrap()
+        Job::from_json(&job.to_string())
+            .unwrap()
+            .with_sets(&self.variant)
+            .unwrap()
     }
 
     /// Returns how many faults hit the job before it ended.
     pub fn run(mut self, fixture: &Fixture, with_faults: bool) -> Result<usize> {
         let data_root = fixture.data.path().to_str().unwrap();
-        let (job, disk) = (self.job(), Memory::default());
+        let (job, disk) = (self.job(&self.checkpoint), Memory::default());
         tracing::info!(
-            "{:?}, lanes {:?}, checkpoint {}",
+            "{:?}, lanes {:?}, {:?}, checkpoint {}",
             self.shape,
             self.lanes,
+            self.variant,
             self.checkpoint
         );
         let mut world = World::new(
@@ -192,10 +237,14 @@ impl Scenario {
         let model_dir = ModelDir::new(Arc::new(disk));
         let summary = model_dir.summary()?.context("no summary")?;
         ensure!(summary["status"] == "finished", "{summary}");
-        ensure!(summary["rows_trained"] == EPOCHS * ROWS, "{summary}");
+        let stops_early = job.evaluate.early_stopping.is_some();
+        ensure!(
+            (summary["rows_trained"] == EPOCHS * ROWS) || stops_early,
+            "{summary}"
+        );
         ensure!(summary["eval"]["rows"] == ROWS - 7, "{summary}");
-        if let Some(lanes) = self.lanes {
-            let reference = Self::reference(fixture, lanes)?;
+        if self.lanes.is_some() {
+            let reference = self.reference(fixture)?;
             ensure!(
                 result_of(&summary) == reference,
                 "other bits than one process gives: {summary}"
@@ -214,20 +263,17 @@ impl Scenario {
         Ok(hits)
     }
 
-    fn reference(fixture: &Fixture, lanes: u64) -> Result<Value> {
-        let scenario = Self {
-            rng: Rng::new(0),
-            shape: Shape::ALONE,
-            lanes: Some(lanes),
-            checkpoint: json!({}),
-        };
-        let (job, key) = (scenario.job(), lanes.to_string());
+    fn reference(&self, fixture: &Fixture) -> Result<Value> {
+        let (job, key) = (
+            self.job(&json!({})),
+            format!("{:?} {:?}", self.lanes, self.variant),
+        );
         if let Some(known) = fixture.references.lock().get(&key) {
             return Ok(known.clone());
         }
         let disk = Memory::default();
         let data_root = fixture.data.path().to_str().unwrap();
-        World::new(0, &job, data_root, scenario.shape, disk.clone()).run()?;
+        World::new(0, &job, data_root, Shape::ALONE, disk.clone()).run()?;
         let reference = result_of(
             &ModelDir::new(Arc::new(disk))
                 .summary()?
@@ -240,5 +286,10 @@ impl Scenario {
 }
 
 fn result_of(summary: &Value) -> Value {
-    json!([summary["weights_sha256"], summary["eval"]])
+    json!([
+        summary["weights_sha256"],
+        summary["eval"],
+        summary["global_step"],
+        summary["best_step"]
+    ])
 }

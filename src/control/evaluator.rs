@@ -1,0 +1,63 @@
+//! The evaluator: scores each new checkpoint in `model_dir`. Training never hears of it.
+
+use std::time::Duration;
+
+use super::io::Io;
+use super::{Now, Scored, Shown, Work};
+use crate::protocol::Name;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Evaluator {
+    model_dir: Option<String>,
+    last: Option<Name>,
+    /// While a look is under way: whether the job had finished when it began.
+    looking: Option<bool>,
+    next_look: Now,
+    is_through: bool,
+    /// A leader held `model_dir` at the last look, or a checkpoint was new.
+    pub sees_life: bool,
+}
+
+impl Evaluator {
+    /// Whether it has scored the last checkpoint of a finished job, or never learnt where to look.
+    pub fn is_through(&self) -> bool {
+        self.is_through || self.model_dir.is_none()
+    }
+
+    pub fn tick(
+        &mut self,
+        model_dir: Option<String>,
+        data_root: Option<String>,
+        finished: bool,
+        io: &mut Io,
+    ) {
+        self.model_dir = self.model_dir.take().or(model_dir);
+        let Some(model_dir) = self.model_dir.clone() else {
+            return;
+        };
+        if self.looking.is_none() && io.now >= self.next_look {
+            self.looking = Some(finished);
+            io.run(Work::Score {
+                model_dir,
+                data_root,
+                after: self.last,
+            });
+        }
+    }
+
+    pub fn done(&mut self, scored: Scored, io: &mut Io) {
+        let had_finished = self.looking.take() == Some(true);
+        self.sees_life = scored.is_led || scored.next.is_some();
+        match scored.next {
+            Some((name, result)) => {
+                self.last = Some(name);
+                result
+                    .into_iter()
+                    .for_each(|line| io.show(Shown::Score(line)));
+            }
+            None => (self.is_through, self.next_look) = (had_finished, io.now + POLL_INTERVAL),
+        }
+    }
+}
