@@ -3,5 +3,10 @@
 mod harness;
 
 mod export;
+mod faults;
+mod launch;
+mod monitored_loop;
 mod optimizers;
 mod roles;
+mod showcase;
+mod strays;

@@ -3,7 +3,9 @@
 // Each module of tests uses its own part of the harness.
 #![allow(dead_code)]
 
+mod endless;
 mod process;
+mod relay;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -15,7 +17,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub use endless::*;
 pub use process::*;
+pub use relay::relay;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gradwell");
 /// Below the ports that the kernel hands out, so that a port stays free across a restart.
@@ -90,6 +94,40 @@ impl Folder {
         "--config configs/count_rows.json --model_dir model --set data.train=rows.csv \
          --set log.every_secs=0.05"
             .to_owned()
+    }
+
+    /// Writes `rows.csv` and `job.json`, a small network whose bits show any change in the order
+    /// or number of updates, and returns their job flags.
+    pub fn learning_job(&self, rows: u64) -> String {
+        let line = |row| format!("{},u{},{}\n", row % 13, row % 37, u8::from(row % 13 > 5));
+        let lines: String = (0..rows).map(line).collect();
+        self.write("rows.csv", format!("x,user,label\n{lines}"));
+        let job = serde_json::json!({
+            "data": {"train": "rows.csv", "label": {"type": "class"}},
+            "features": [{"name": "x", "type": "numeric"}, {"name": "user", "type": "hashed"}],
+            "model": {"preset": "mlp", "hidden": [8], "embeddings": {"user": 4}},
+            "optimizer": {"type": "adam", "learning_rate": 0.001},
+            "train": {"batch_size": 4},
+            "log": {"every_secs": 0.05},
+        });
+        self.write("job.json", job.to_string());
+        "--config job.json --model_dir model".to_owned()
+    }
+
+    /// Every file under a folder, with its content.
+    pub fn files(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
+        let paths = glob::glob(self.path(name).join("**/*").to_str().unwrap()).unwrap();
+        let read = |path: PathBuf| Some((path.clone(), fs::read(path).ok()?));
+        paths.flatten().filter_map(read).collect()
+    }
+
+    /// The folders of the complete checkpoints, oldest first.
+    pub fn checkpoints(&self) -> Vec<PathBuf> {
+        let files = self.files("model/checkpoints").into_keys();
+        let manifests = files.filter(|path| path.ends_with("manifest.json"));
+        manifests
+            .map(|path| path.parent().unwrap().into())
+            .collect()
     }
 
     /// How often each row of this file was trained by the counting job, by `predict`.

@@ -1,0 +1,70 @@
+//! `launch` as a parent: logs, signals, restarts, and no process left behind.
+
+use libc::{SIGINT, SIGKILL};
+
+use crate::harness::*;
+
+fn endless(folder: &Folder, more: &str) -> Process {
+    let flags = folder.counting_job(200);
+    let mut launch = folder.gradwell(&format!("launch {flags} {more}"));
+    launch
+        .set("train.epochs=100000 train.step_delay_ms=5")
+        .start()
+}
+
+/// Of the children with this in their name, in the order of their starts.
+fn pids(launch: &Process, name: &str) -> Vec<i32> {
+    let log = launch.log();
+    let starts = log
+        .lines()
+        .filter(|line| line.contains(&format!("started {name}")));
+    starts
+        .map(|line| number_after(line, "pid ").unwrap() as i32)
+        .collect()
+}
+
+#[test]
+fn ctrl_c_checkpoints_and_leaves_no_process() {
+    let folder = Folder::new();
+    let mut launch = endless(&folder, "");
+    let seen = launch.wait_for_step(20);
+    launch.signal(SIGINT);
+    launch.exits(143);
+    let children = pids(&launch, "");
+    assert_eq!(children.len(), 3);
+    assert!(!children.iter().any(|&pid| send_signal(pid, 0)));
+    for name in ["ps 0", "worker 0", "worker 1"] {
+        let log = launch.log();
+        let line = log
+            .lines()
+            .find(|line| line.contains(&format!("this is {name}")));
+        assert!(line.unwrap().trim_start_matches('[').starts_with(name));
+    }
+    let stopped = folder.summary()["global_step"].as_u64().unwrap();
+    assert!(stopped >= seen);
+    let line = endless(&folder, "").wait_for("resuming from");
+    assert_eq!(number_after(&line, "step "), Some(stopped));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_children_die_with_launch() {
+    let folder = Folder::new();
+    let mut launch = endless(&folder, "");
+    launch.wait_for_step(1);
+    // The children share its stdout, so this also waits until all of them are gone.
+    launch.kill();
+}
+
+#[test]
+fn a_killed_child_is_restarted_a_bounded_number_of_times() {
+    let folder = Folder::new();
+    let mut launch = endless(&folder, "--max_restarts 1");
+    launch.wait_for_step(1);
+    assert!(send_signal(pids(&launch, "ps 0")[0], SIGKILL));
+    launch.wait_for("restarting it (1 of 1)");
+    launch.wait_for("hosting shard 0");
+    launch.wait_for_step(1);
+    assert!(send_signal(pids(&launch, "ps 0")[1], SIGKILL));
+    launch.exits(138).said("--max_restarts");
+}
