@@ -215,13 +215,16 @@ fn a_worker_takes_over_and_the_old_leader_wakes_as_a_worker() {
 
 #[test]
 fn a_job_finishes_without_its_leader_and_one_worker() {
-    for mode in ["async", "sync"] {
+    for mode in [
+        "train.mode=async",
+        "train.batches_per_step=1 train.mode=sync",
+    ] {
         let folder = Folder::new();
         let flags = folder.counting_job(100);
         let cluster = Cluster::new(&folder, COORDINATED);
         let (mut ps, mut workers) = (cluster.start("ps", ""), cluster.start("worker", ""));
         let mut coordinator = cluster.node("coordinator", 0, &flags);
-        coordinator.set(&format!("train.mode={mode} train.step_delay_ms=15"));
+        coordinator.set(&format!("{mode} train.step_delay_ms=10"));
         let mut coordinator = coordinator.start();
         coordinator.wait_for_step(1);
         workers.remove(0).kill();
