@@ -5,6 +5,7 @@ mod harness;
 mod export;
 mod faults;
 mod launch;
+mod modes;
 mod monitored_loop;
 mod optimizers;
 mod roles;
