@@ -9,6 +9,7 @@ mod part;
 mod record;
 #[cfg(test)]
 mod tests;
+mod visit;
 
 use std::fmt;
 

@@ -6,6 +6,7 @@ mod flags;
 mod inspect;
 mod launch;
 mod predict;
+mod status;
 mod train;
 mod trained;
 mod whoami;
@@ -63,6 +64,8 @@ enum Command {
     Export(export::Args),
     /// Print what the latest checkpoint holds, as JSON
     Inspect(inspect::Args),
+    /// Print a running job's progress and members, and where their time goes
+    Status(status::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -83,6 +86,7 @@ fn run(line: CommandLine) -> Result<u8> {
         Some(Command::Eval(args)) => eval::run(args),
         Some(Command::Predict(args)) => predict::run(args),
         Some(Command::Export(args)) => export::run(&args),
+        Some(Command::Status(args)) => status::run(&args),
         Some(Command::Inspect(args)) => inspect::run(args),
     };
     match outcome {

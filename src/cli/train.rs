@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
 use crate::cluster::{self, ClusterArgs};
+use crate::report::Monitoring;
 use crate::report::logging::Format;
 use crate::role;
 use crate::rpc::Secret;
@@ -19,6 +20,8 @@ pub struct Args {
     /// Make this worker compute so many times slower, to see what a straggler does
     #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     pub slowdown: u16,
+    #[command(flatten)]
+    pub monitoring: Monitoring,
 }
 
 pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
@@ -32,6 +35,7 @@ pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
         secret: Secret::load(args.process.token_file.as_deref())?,
         insecure: args.process.insecure,
         slowdown: args.slowdown.into(),
+        monitoring: args.monitoring,
         json_logs: log.log_format == Format::Json,
     })
 }

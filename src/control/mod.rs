@@ -8,16 +8,18 @@ mod io;
 mod leader;
 mod links;
 mod member;
+mod meters;
 mod node;
 mod waiting;
 mod work;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
 
 pub use blueprint::{Blueprint, Kit, Unit};
-pub use leader::{Best, EARLY_STOPPING, Progress, Summary};
+pub use leader::{Best, Chronicle, EARLY_STOPPING, Progress, Summary};
 pub use node::{Node, Settings};
 pub use work::{
     Computed, Done, Halt, LeaderDone, LeaderWork, MemberDone, MemberWork, Opened, Opening, Pulled,
@@ -25,7 +27,7 @@ pub use work::{
 };
 
 use crate::model::Metrics;
-use crate::protocol::{LinkId, Message, Outcome, Watched};
+use crate::protocol::{LinkId, Message, Outcome, Overview, Watched};
 
 /// Time since the process started.
 pub type Now = Duration;
@@ -55,8 +57,10 @@ pub enum Action {
     Exit(Outcome),
 }
 
-/// What the leader has to tell the user.
+/// What a process has to tell the user. All but the overview comes from the leader.
 pub enum Shown {
+    Overview(Arc<Overview>),
+    Chronicle(Chronicle),
     Progress(Progress),
     Watched(Watched),
     Evaluated {

@@ -1,5 +1,6 @@
 //! One process: a shard, a member and a leader, or some of them, and when it exits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::{info, warn};
@@ -9,11 +10,14 @@ use super::io::Io;
 use super::leader::Leader;
 use super::links::{Line, Links, Signal};
 use super::member::Member;
+use super::meters::ShardMeter;
 use super::waiting::Waiting;
-use super::{Action, Done, Event, Halt, Now, Opening, Work, seconds};
+use super::{Action, Done, Event, Halt, Now, Opening, Shown, Work, seconds};
 use crate::cluster::{Identity, Role};
 use crate::job::{Job, TimeoutSpec};
-use crate::protocol::{Code, Hello, JobInfo, LinkId, Message, Outcome, Peer, Purpose, Refusal};
+use crate::protocol::{
+    Code, Hello, JobInfo, LinkId, Message, Outcome, Overview, Peer, Purpose, Refusal,
+};
 use crate::shard::{Output, Shard};
 
 /// Time for a restarted leader to return before a worker takes its place.
@@ -22,6 +26,7 @@ const TAKEOVER_GRACE: Duration = Duration::from_secs(2);
 const LEAVING_LIMIT: Duration = Duration::from_secs(20);
 /// After the job's end, how long a shard stays for the leader's last word.
 const LAST_WORD_LIMIT: Duration = Duration::from_secs(7);
+const OVERVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const FINISH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A process with no job file cannot know whether its leader comes with more epochs.
 const FINISH_GRACE_WITHOUT_JOB: Duration = Duration::from_secs(6);
@@ -70,6 +75,8 @@ pub struct Node {
     /// Why and since when the process is on its way out.
     ending: Option<(Outcome, Now)>,
     shard_may_go: bool,
+    meter: ShardMeter,
+    next_overview: Now,
 }
 
 impl Node {
@@ -96,6 +103,8 @@ impl Node {
             next_finish_check: Some(grace),
             ending: None,
             shard_may_go: false,
+            meter: ShardMeter::default(),
+            next_overview: Now::ZERO,
             links,
             settings,
         }
@@ -129,7 +138,10 @@ impl Node {
             Event::Heard(link) => self.links.heard(link),
             Event::Message(link, message) => self.links.message(link, message),
             Event::Garbled(link, error) => self.links.garbled(link, &error),
-            Event::Done(Done::Shard(done)) => self.with_shard(|shard, out| shard.done(done, out)),
+            Event::Done(Done::Shard(done)) => {
+                self.meter.done(&done, self.links.io.now);
+                self.with_shard(|shard, out| shard.done(done, out));
+            }
             Event::Done(Done::Member(token, result)) => {
                 self.with_member(|member, links| member.done(token, result, links));
             }
@@ -168,9 +180,11 @@ impl Node {
                 self.with_leader(|leader, links| leader.member_message(link, message, links));
             }
             Signal::CallerGone(link, _) => {
+                self.meter.link_closed(link);
                 self.with_shard(|shard, out| shard.link_closed(link, out))
             }
             Signal::FromCaller(link, _, message) => {
+                self.meter.heard(link, &message, self.links.io.now);
                 self.with_shard(|shard, out| shard.message(link, message, out));
             }
             Signal::Superseded => {
@@ -237,7 +251,8 @@ impl Node {
         if let Some(job) = &shard.notice().job {
             self.links.set_timeouts(job.timeouts);
         }
-        for output in out {
+        for mut output in out {
+            self.meter.stamp(&mut output, self.links.io.now);
             match output {
                 Output::Send(link, message) => self.links.reply(link, message),
                 Output::Run(task) => self.links.io.run(Work::Shard(task)),
@@ -362,6 +377,7 @@ impl Node {
         self.with_shard(|shard, out| shard.tick(now, out));
         self.with_member(Member::tick);
         self.with_leader(Leader::tick);
+        self.show_overview();
         let model_dir = self.model_dir();
         if let Some(evaluator) = &mut self.evaluator {
             let finished = self.ending.is_some();
@@ -398,6 +414,33 @@ impl Node {
             warn!("no leader came");
             self.give_up(outcome);
         }
+    }
+
+    fn show_overview(&mut self) {
+        let now = self.links.io.now;
+        if now < self.next_overview {
+            return;
+        }
+        self.next_overview = now + OVERVIEW_INTERVAL;
+        let (me, member) = (&self.settings.me, self.member.as_ref());
+        let of_shard = self
+            .shard
+            .as_ref()
+            .and_then(|shard| shard.notice().leader.as_ref());
+        let ask = (member.and_then(Member::leader).or(of_shard))
+            .or_else(|| self.job()?.shards.first())
+            .filter(|peer| peer.identity != me.identity);
+        let overview = Overview {
+            me: me.identity,
+            ask: ask.cloned(),
+            effort: member.map(Member::effort),
+            served: self.shard.is_some().then(|| self.meter.served(now)),
+            job: self
+                .leader
+                .as_mut()
+                .map(|leader| leader.snapshot(&self.links)),
+        };
+        self.links.io.show(Shown::Overview(Arc::new(overview)));
     }
 
     fn model_dir(&self) -> Option<String> {

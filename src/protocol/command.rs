@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Era, Ledger, Name, Part, Peer, Tensors};
+use super::{Era, Ledger, Name, Part, Peer, Served, Tensors};
 use crate::job::{Mode, TimeoutSpec};
 use crate::model::Layout;
 
@@ -75,6 +75,7 @@ pub struct Status {
     pub settled: bool,
     /// Its process got SIGTERM.
     pub leaving: bool,
+    pub served: Served,
     pub hooks: Value,
 }
 

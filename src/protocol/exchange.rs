@@ -59,6 +59,8 @@ pub struct Pull {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reply {
+    /// How long the request was inside the shard.
+    pub held_micros: u64,
     pub id: u64,
     /// How many steps the shard had taken when it served the request.
     pub steps: u64,

@@ -9,6 +9,7 @@ mod greeting;
 mod ledger;
 mod orders;
 mod outcome;
+mod overview;
 mod packet;
 mod saved;
 
@@ -21,6 +22,9 @@ pub use greeting::{Hello, PROTOCOL, Peer, Purpose, Refusal};
 pub use ledger::Ledger;
 pub use orders::{Brief, Chore, Finding, Losses, Orders, Report, Share, Staleness, Watched};
 pub use outcome::{Code, Outcome};
+pub use overview::{
+    Bottleneck, BottleneckKind, Effort, MemberState, MemberView, Overview, Served, Snapshot, Times,
+};
 pub use packet::{Blob, Packet};
 pub use saved::{Name, Part};
 

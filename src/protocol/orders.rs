@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Era, Ledger};
+use super::{Effort, Era, Ledger};
 use crate::data::{FileName, FileSurvey, Survey};
 use crate::job::Job;
 use crate::model::Tally;
@@ -68,6 +68,9 @@ pub struct Report {
     pub ready: bool,
     pub reaches_shards: bool,
     pub stuck_reading: bool,
+    pub effort: Effort,
+    /// For each shard, the seconds in all for which only its answer was missing.
+    pub lags: Vec<f64>,
     /// Has computed in this era.
     pub started: bool,
     /// Steps of its share that every shard has answered.

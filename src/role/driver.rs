@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::host::Host;
-use crate::control::{Action, Done, Event, MemberWork, Node, Now, Work};
+use crate::control::{Action, Done, Event, MemberWork, Node, Now, Shown, Work};
 use crate::protocol::{Message, Outcome};
 use crate::report::Console;
 use crate::rpc::{NetEvent, Network};
@@ -124,7 +124,12 @@ pub async fn drive(
                 Action::Dial(link, address) => network.dial(link, &address),
                 Action::Send(link, message) => network.send(link, message.into_packet()),
                 Action::Close(link) => network.close(link),
-                Action::Show(shown) => console.show(shown),
+                Action::Show(shown) => {
+                    if let Shown::Overview(overview) = &shown {
+                        network.publish(overview.clone());
+                    }
+                    console.show(shown);
+                }
                 Action::Run(work) => {
                     if Steady::of(&work)
                         .is_some_and(|kind| last_times[kind as usize] < INLINE_LIMIT)
@@ -136,7 +141,7 @@ pub async fn drive(
                     }
                 }
                 Action::Exit(outcome) => {
-                    drop((console, net_events));
+                    drop(net_events);
                     network.shutdown().await;
                     return outcome;
                 }

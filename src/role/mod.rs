@@ -18,7 +18,7 @@ use crate::control::{Node, Settings};
 use crate::job::{self, Job};
 use crate::kernels;
 use crate::protocol::{Code, Peer};
-use crate::report::Console;
+use crate::report::{Console, Monitoring};
 use crate::rpc::{self, Network, Secret};
 use crate::storage::Local;
 use host::Host;
@@ -34,6 +34,7 @@ pub struct Options {
     pub insecure: bool,
     pub json_logs: bool,
     pub slowdown: f64,
+    pub monitoring: Monitoring,
 }
 
 /// Returns the exit code. An error is a mistake found before the process met any peer.
@@ -53,10 +54,8 @@ pub fn run(options: Options) -> Result<u8> {
         let signals = driver::Signals::new()?;
         let (network, events) = Network::new(options.secret, options.insecure);
         listen(&network, &options.cluster, &mut settings).await?;
-        let (host, console) = (
-            Arc::new(Host::on_disk(options.slowdown)),
-            Console::new(options.json_logs),
-        );
+        let host = Arc::new(Host::on_disk(options.slowdown));
+        let console = Console::new(options.json_logs, &options.monitoring)?;
         anyhow::Ok(
             driver::drive(Node::new(settings), host, network, events, signals, console).await,
         )

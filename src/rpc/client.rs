@@ -9,7 +9,7 @@ use http::Uri;
 use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 use tonic::codegen::Service;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Streaming};
 
 use super::frames::Outgoing;
@@ -49,14 +49,7 @@ async fn call(
 ) -> Result<Streaming<Frame>, Failure> {
     let no_answer =
         |cause| Failure::Closed(format!("connected, but no gradwell answered: {cause}"));
-    let channel = Endpoint::from_shared(format!("http://{address}"))
-        .map_err(|error| Failure::Closed(root_cause(&error)))?
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(HTTP2_FRAME_BYTES)
-        .connect_with_connector(Prepared(Some(socket)))
-        .await
-        .map_err(|error| no_answer(root_cause(&error)))?;
+    let channel = channel(socket, address).await.map_err(no_answer)?;
     match PeerClient::new(channel).link(request).await {
         Ok(response) => Ok(response.into_inner()),
         Err(status) if status.code() == Code::Unauthenticated => Err(Failure::Denied),
@@ -65,6 +58,17 @@ async fn call(
         )),
         Err(status) => Err(no_answer(root_cause(&status))),
     }
+}
+
+pub(super) async fn channel(socket: Socket, address: &str) -> Result<Channel, String> {
+    Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|error| root_cause(&error))?
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(HTTP2_FRAME_BYTES)
+        .connect_with_connector(Prepared(Some(socket)))
+        .await
+        .map_err(|error| root_cause(&error))
 }
 
 /// Hands tonic a socket that is already connected, so it neither redials nor meets a proxy.

@@ -9,6 +9,7 @@ mod names;
 mod secret;
 mod server;
 mod socket;
+mod status;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ use crate::protocol::Packet;
 use link::Links;
 pub use names::local_ip_towards;
 pub use secret::Secret;
+pub use status::Standing;
 
 /// Events not yet taken. When it is full, links stop reading, which holds their senders back.
 const MAX_WAITING_EVENTS: usize = 64;
@@ -65,6 +67,7 @@ pub struct Network {
     links: Arc<Links>,
     secret: Option<Secret>,
     insecure: bool,
+    published: status::Published,
 }
 
 impl Network {
@@ -74,6 +77,7 @@ impl Network {
             links: Arc::new(Links::new(events)),
             secret,
             insecure,
+            published: Arc::default(),
         };
         (network, receiver)
     }
@@ -83,7 +87,7 @@ impl Network {
         let may_go_public = self.secret.is_some() || self.insecure;
         let listener = socket::listen(address, may_go_public).await?;
         let bound = listener.local_addr()?;
-        let serving = server::serve(listener, self.links.clone(), self.secret.clone());
+        let serving = server::serve(listener, self.clone());
         tokio::spawn(serving);
         Ok(bound)
     }

@@ -20,7 +20,7 @@ use super::link::{Incoming, Links};
 use super::proto::Frame;
 use super::proto::peer_server::{Peer, PeerServer};
 use super::socket::{Socket, SocketHandle};
-use super::{HTTP2_FRAME_BYTES, Secret, WINDOW_BYTES};
+use super::{HTTP2_FRAME_BYTES, Network, Secret, WINDOW_BYTES, status};
 
 /// A connection that has opened no link by then is cut.
 const LINK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,11 +30,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 static NEXT_ACCEPTED: AtomicU64 = AtomicU64::new(1);
 
 /// Serves until the network is shut down.
-pub(super) fn serve(
-    listener: TcpListener,
-    links: Arc<Links>,
-    secret: Option<Secret>,
-) -> impl Future<Output = ()> {
+pub(super) fn serve(listener: TcpListener, network: Network) -> impl Future<Output = ()> {
+    let (links, secret) = (network.links.clone(), network.secret.clone());
     let mut shut_down = links.watch_shutdown();
     let (sockets, accepted) = mpsc::channel(1);
     let service = Service {
@@ -46,7 +43,10 @@ pub(super) fn serve(
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(HTTP2_FRAME_BYTES)
-        .serve_with_incoming(PeerServer::new(service), ReceiverStream::new(accepted));
+        .add_service(PeerServer::new(service))
+        .add_service(status::monitor(&network))
+        .add_service(status::health())
+        .serve_with_incoming(ReceiverStream::new(accepted));
     async move {
         tokio::select! {
             _ = shut_down.wait_for(|&done| done) => {}

@@ -275,6 +275,7 @@ pub fn reply(link: LinkId, id: u64, answer: Answer) -> Output {
         Message::Reply(Reply {
             id,
             steps: 0,
+            held_micros: 0,
             answer,
         }),
     )

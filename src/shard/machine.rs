@@ -482,6 +482,7 @@ impl Shard {
                 .unwrap_or_default(),
             settled: exchange.is_some_and(Exchange::is_settled),
             leaving: self.leaving,
+            served: Default::default(),
             hooks: self.hooks.clone(),
         }
     }

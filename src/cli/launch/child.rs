@@ -21,6 +21,8 @@ pub(super) struct Spawner {
     pub program: PathBuf,
     pub flags: Vec<OsString>,
     pub secret: Secret,
+    /// The one process that gets `--http`, since they cannot share an address.
+    pub http: Option<(Identity, String)>,
     pub log_format: Format,
 }
 
@@ -45,6 +47,9 @@ impl Spawner {
             // Out of the terminal's group, so that Ctrl-C reaches a child once, through us.
             .process_group(0)
             .kill_on_drop(true);
+        if let Some((_, address)) = self.http.as_ref().filter(|(leader, _)| *leader == who) {
+            command.arg(format!("--http={address}"));
+        }
         #[cfg(target_os = "linux")]
         die_with_parent(&mut command);
         let mut process = (command.spawn())

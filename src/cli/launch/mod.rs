@@ -20,6 +20,7 @@ use tracing::info;
 
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
 use crate::cluster::{Cluster, Identity, Role};
+use crate::report::Monitoring;
 use crate::rpc::Secret;
 use crate::{data, job, storage};
 use child::Spawner;
@@ -50,6 +51,8 @@ pub struct Args {
     job: JobFlags,
     #[command(flatten)]
     process: ProcessFlags,
+    #[command(flatten)]
+    monitoring: Monitoring,
 }
 
 pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
@@ -66,6 +69,11 @@ pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
         program: env::current_exe().context("cannot find gradwell's own executable")?,
         flags: shared_flags(args, log, &cluster, &model_dir),
         secret,
+        http: args
+            .monitoring
+            .http
+            .clone()
+            .map(|address| (first_leader(args), address)),
         log_format: log.log_format,
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -144,7 +152,19 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     for (role, list) in hosts {
         add(&format!("{}_hosts", role.name()), &list.join(","));
     }
+    if args.monitoring.no_monitoring {
+        flags.push("--no_monitoring".into());
+    }
     flags
+}
+
+fn first_leader(args: &Args) -> Identity {
+    let role = match (args.coordinator, args.chief) {
+        (true, _) => Role::Coordinator,
+        (_, true) => Role::Chief,
+        _ => Role::Worker,
+    };
+    Identity { role, index: 0 }
 }
 
 fn share_of_cores(args: &Args) -> usize {

@@ -119,6 +119,7 @@ impl Leader {
         if let Phase::Ending(ending) = &mut self.phase {
             (ending.awaits_summary, ending.since) = (false, links.io.now);
             links.io.show(Shown::Summary(summary));
+            self.chronicle_end(links);
         }
     }
 

@@ -10,6 +10,7 @@ mod ending;
 mod judge;
 mod monitor;
 mod pacing;
+mod panel;
 mod restoring;
 mod saving;
 mod shards;
@@ -23,18 +24,20 @@ use tracing::warn;
 
 pub use judge::Best;
 pub use monitor::{Progress, Summary};
+pub use panel::Chronicle;
 
 use super::links::{Line, Links, Signal};
 use super::waiting::Waiting;
 use super::{Blueprint, Halt, LeaderDone, LeaderWork, Now, Opened, Opening, Settings, Work};
 use crate::checkpoint::Manifest;
 use crate::protocol::{
-    Blob, Code, Era, Ledger, LinkId, Message, Name, Outcome, Peer, Tensors, Transfer,
+    Blob, Code, Era, Ledger, LinkId, MemberState, Message, Name, Outcome, Peer, Tensors, Transfer,
 };
 use chores::Chores;
 use crew::Crew;
 use ending::Ending;
 use monitor::Monitor;
+use panel::Panel;
 use saving::Saving;
 use shards::Shards;
 pub use training::EARLY_STOPPING;
@@ -70,6 +73,7 @@ pub struct Leader {
     crew: Crew,
     chores: Chores,
     monitor: Monitor,
+    panel: Panel,
     saving: Saving,
     /// Numbers this term's eras and checkpoints.
     sequence: u64,
@@ -113,6 +117,7 @@ impl Leader {
             crew: Crew::default(),
             chores: Chores::default(),
             monitor: Monitor::default(),
+            panel: Panel::default(),
             saving: Saving::default(),
             sequence: 0,
             era: None,
@@ -165,17 +170,24 @@ impl Leader {
         self.crew.hang_up(links);
     }
 
-    pub fn member_joined(&mut self, link: LinkId, peer: Peer, _: &mut Links) -> Result<(), Halt> {
+    pub fn member_joined(
+        &mut self,
+        link: LinkId,
+        peer: Peer,
+        links: &mut Links,
+    ) -> Result<(), Halt> {
+        self.note_arrival(peer.identity, links);
         self.crew.join(link, peer);
         Ok(())
     }
 
-    pub fn member_gone(&mut self, link: LinkId, _: &mut Links) -> Result<(), Halt> {
+    pub fn member_gone(&mut self, link: LinkId, links: &mut Links) -> Result<(), Halt> {
         let is_ending = matches!(self.phase, Phase::Ending(_));
         let Some(member) = self.crew.remove(link).filter(|_| !is_ending) else {
             return Ok(());
         };
         warn!("lost {}; others take over its work", member.peer);
+        self.note_departure(&member.peer, MemberState::Lost, links);
         self.count_death(&member)
     }
 
@@ -191,12 +203,18 @@ impl Leader {
                 self.stalled.end();
                 self.chores.found(chore, *finding);
             }
-            Message::Bye => self.crew.part(link, matches!(self.phase, Phase::Ending(_))),
+            Message::Bye => {
+                if let Some(peer) = self.crew.followers.get(&link).map(|f| f.peer.clone()) {
+                    self.note_departure(&peer, MemberState::Left, links);
+                }
+                self.crew.part(link, matches!(self.phase, Phase::Ending(_)));
+            }
             Message::Trouble { outcome, ends_job } => {
                 let Some(member) = self.crew.remove(link) else {
                     return Ok(());
                 };
                 let message = format!("{}: {}", member.peer.identity, outcome.message);
+                self.note_departure(&member.peer, MemberState::Lost, links);
                 self.crew.troubled.insert(member.peer.identity);
                 if ends_job || self.has_lost_all_workers_to_trouble() {
                     return Err(Outcome::new(outcome.code, message).into());
@@ -210,8 +228,18 @@ impl Leader {
 
     pub fn shard_signal(&mut self, signal: Signal, links: &mut Links) -> Result<(), Halt> {
         match signal {
-            Signal::Up(Line::Lead(shard)) => self.shards.came_up(shard, links),
+            Signal::Up(Line::Lead(shard)) => {
+                self.note_arrival(self.shards.peers[shard].identity, links);
+                self.shards.came_up(shard, links);
+            }
             Signal::Down(Line::Lead(shard)) => {
+                if self.shards.is_up(shard) {
+                    self.note_departure(
+                        &self.shards.peers[shard].clone(),
+                        MemberState::Lost,
+                        links,
+                    );
+                }
                 self.shards.went_down(shard);
                 self.lost_shard(shard);
             }
@@ -316,6 +344,7 @@ impl Leader {
     pub fn tick(&mut self, links: &mut Links) -> Result<(), Halt> {
         let (now, timeouts) = (links.io.now, links.io.timeouts);
         self.show_progress(links);
+        self.plot_if_due(links);
         if let Some(shard) = self.shards.unreachable() {
             self.stalled.end();
             return self.resign_if_cut_off(shard, links);

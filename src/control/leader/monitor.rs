@@ -89,6 +89,10 @@ impl Monitor {
         }
     }
 
+    pub fn recoveries(&self) -> u64 {
+        self.kept.recoveries
+    }
+
     pub fn count_recovery(&mut self) {
         self.kept.recoveries += 1;
     }

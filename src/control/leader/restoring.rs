@@ -209,6 +209,7 @@ impl Leader {
             .recount(self.blueprint().plan.rows_in(&self.done));
         self.schedule_checkpoint();
         self.schedule_evaluation();
+        self.chronicle_era(links);
         // Drops what a shard that never lost its link was still saving.
         self.shards.reattach(links);
         self.open_shards(links);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::{debug, info};
 
-use super::{Best, Leader, Phase};
+use super::{Best, Chronicle, Leader, Phase};
 use crate::checkpoint::Manifest;
 use crate::control::links::Links;
 use crate::control::{LeaderWork, Now};
@@ -243,6 +243,7 @@ impl Leader {
         if name == manifest.name {
             self.stalled.end();
             self.saving.restart_timer(links.io.now);
+            self.chronicle(Chronicle::Saved(manifest.clone()), links);
             (self.saving.stage, self.saving.latest) = (Stage::Idle, Some(manifest));
             if seals {
                 self.seal(links);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
-use super::{Leader, Phase};
+use super::{Chronicle, Leader, Phase};
 use crate::checkpoint::Record;
 use crate::cluster::Role;
 use crate::control::links::Links;
@@ -192,7 +192,15 @@ impl Leader {
             shards: self.shards.peers.clone(),
             timeouts: opened.job.timeouts,
         };
+        let model_dir = opened.model_dir.clone();
         self.shards.attach(generation, job, nonce, links);
+        self.chronicle(
+            Chronicle::Claimed {
+                model_dir,
+                generation,
+            },
+            links,
+        );
         self.enter(Phase::Gathering);
     }
 }

@@ -22,6 +22,7 @@ impl Leader {
             self.done.add_all(&report.finished);
             self.note_progress(before);
             self.monitor.reported(&report, links.io.now);
+            self.panel.reported(&report);
             report
                 .watched
                 .drain(..)

@@ -41,6 +41,10 @@ impl Calls {
         self.era.is_some()
     }
 
+    pub fn open_request(&self) -> Option<u64> {
+        self.open
+    }
+
     pub fn cancel(&mut self) {
         (self.open, self.response) = (None, None);
     }

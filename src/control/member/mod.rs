@@ -11,15 +11,18 @@ use std::time::Duration;
 use tracing::{debug, info};
 
 use super::links::{Line, Links, Signal};
+use super::meters::{Activity, Stopwatch};
 use super::{Kit, MemberDone, MemberWork, Now, Settings};
 use crate::protocol::{
-    Brief, Code, JobInfo, Message, Notice, Orders, Outcome, Peer, Purpose, Report,
+    Brief, Code, Effort, JobInfo, Message, Notice, Orders, Outcome, Peer, Purpose, Report,
 };
 use calls::Calls;
 use chores::Chores;
 use training::Training;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
+/// A worker with no news still says where its time goes.
+const IDLE_REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// After SIGTERM, how long a begun push may take.
 const LEAVING_LIMIT: Duration = Duration::from_secs(1);
 
@@ -41,6 +44,7 @@ pub struct Member {
     leaving_since: Option<Now>,
     has_left: bool,
     job_end: Option<Outcome>,
+    stopwatch: Stopwatch,
 }
 
 impl Member {
@@ -62,6 +66,7 @@ impl Member {
             leaving_since: None,
             has_left: false,
             job_end: None,
+            stopwatch: Stopwatch::default(),
         };
         match &settings.join {
             Some(address) => links.dial(Line::Ask, None, address, Purpose::Ask),
@@ -95,6 +100,14 @@ impl Member {
 
     pub fn job_end(&self) -> Option<&Outcome> {
         self.job_end.as_ref()
+    }
+
+    pub fn leader(&self) -> Option<&Peer> {
+        self.leader.as_ref()
+    }
+
+    pub fn effort(&self) -> Effort {
+        self.stopwatch.effort
     }
 
     pub fn has_notice(&self) -> bool {
@@ -131,7 +144,13 @@ impl Member {
     pub fn signal(&mut self, signal: Signal, links: &mut Links) -> Result<(), Outcome> {
         match signal {
             Signal::Heard(Line::Exchange(shard), Message::Reply(reply)) => {
+                let is_awaited = self.calls.open_request() == Some(reply.id);
+                let held = Duration::from_micros(reply.held_micros);
                 self.calls.answered(shard, reply)?;
+                if is_awaited {
+                    let is_last = self.calls.open_request().is_none();
+                    self.stopwatch.answered(shard, held, is_last, links.io.now);
+                }
             }
             Signal::Heard(Line::Exchange(shard), Message::Notice(notice)) => {
                 self.noticed(shard, *notice, links)?;
@@ -343,9 +362,20 @@ impl Member {
         self.has_left = self
             .leaving_since
             .is_some_and(|since| !self.training.is_pushing() || now - since >= LEAVING_LIMIT);
+        self.stopwatch.turn_to(self.activity(), now);
         self.report(reaches_shards, links);
         if self.has_left {
             links.send(Line::Follow, Message::Bye);
+        }
+    }
+
+    fn activity(&self) -> Activity {
+        match self.orders.chore {
+            _ if self.calls.open_request().is_some() => Activity::Exchanging,
+            Some(_) => Activity::Chore,
+            None if self.training.is_computing() => Activity::Computing,
+            None if self.training.is_reading() => Activity::Reading,
+            None => Activity::Waiting,
         }
     }
 
@@ -366,8 +396,11 @@ impl Member {
         let now = links.io.now;
         let is_urgent = self.training.take_urgency() || self.reported.0.as_ref() != Some(&state);
         let is_due = self.training.has_news() && now >= self.reported.1 + REPORT_INTERVAL;
-        if is_urgent || is_due || self.has_left {
-            let report = self.training.complete(state.clone(), &self.orders.share);
+        let is_overdue = state.started && now >= self.reported.1 + IDLE_REPORT_INTERVAL;
+        if is_urgent || is_due || is_overdue || self.has_left {
+            let mut report = self.training.complete(state.clone(), &self.orders.share);
+            self.stopwatch.effort.rows += report.losses.rows;
+            (report.effort, report.lags) = (self.effort(), self.stopwatch.lags.clone());
             links.send(Line::Follow, Message::Report(Box::new(report)));
             self.reported = (Some(state), now);
         }

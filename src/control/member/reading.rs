@@ -63,6 +63,10 @@ impl Reading {
         }
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
+    }
+
     pub fn awaits(&self, token: u64) -> bool {
         self.under_way
             .as_ref()

@@ -323,6 +323,14 @@ impl Training {
         matches!(self.stage, Stage::Pushing(..))
     }
 
+    pub fn is_computing(&self) -> bool {
+        self.computing.is_some()
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.reading.is_under_way()
+    }
+
     pub fn has_started(&self) -> bool {
         self.started
     }

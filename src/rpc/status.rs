@@ -1,0 +1,99 @@
+//! The calls that only look: `Monitor.Status` and the standard health service.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use parking_lot::Mutex;
+use tonic::{Code, Request, Response, Status};
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
+
+use super::link::root_cause;
+use super::proto::monitor_client::MonitorClient;
+use super::proto::monitor_server::{Monitor, MonitorServer};
+use super::proto::{StatusReply, StatusRequest};
+use super::{Network, Secret};
+use crate::protocol::{Overview, Snapshot};
+
+/// These requests are all but empty, and anyone may send them.
+const MAX_REQUEST_BYTES: usize = 1024;
+
+pub(super) type Published = Arc<Mutex<Option<Arc<Overview>>>>;
+
+pub enum Standing {
+    Leads(Box<Snapshot>),
+    /// Who answered, and the address to ask instead if it knows one.
+    Follows(String, Option<String>),
+}
+
+pub(super) fn health() -> HealthServer<HealthService> {
+    HealthServer::new(HealthService::from_health_reporter(HealthReporter::new()))
+        .max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub(super) fn monitor(network: &Network) -> MonitorServer<Service> {
+    let service = Service {
+        published: network.published.clone(),
+        secret: network.secret.clone(),
+    };
+    MonitorServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub(super) struct Service {
+    published: Published,
+    secret: Option<Secret>,
+}
+
+#[tonic::async_trait]
+impl Monitor for Service {
+    async fn status(&self, call: Request<StatusRequest>) -> Result<Response<StatusReply>, Status> {
+        if (self.secret.as_ref()).is_some_and(|secret| !secret.accepts(call.metadata())) {
+            return Err(Status::unauthenticated("wrong or missing secret"));
+        }
+        let overview = self.published.lock().clone();
+        let overview = overview.ok_or_else(|| Status::unavailable("it is only just starting"))?;
+        let json = |job| serde_json::to_string(job).expect("a snapshot has only text keys");
+        let ask = overview.ask.as_ref().filter(|_| overview.job.is_none());
+        Ok(Response::new(StatusReply {
+            member: overview.me.to_string(),
+            job_json: overview.job.as_ref().map(json).unwrap_or_default(),
+            ask: ask.map(|peer| peer.address.clone()).unwrap_or_default(),
+        }))
+    }
+}
+
+impl Network {
+    /// What `Monitor.Status` answers from now on.
+    pub fn publish(&self, overview: Arc<Overview>) {
+        *self.published.lock() = Some(overview);
+    }
+
+    /// The caller bounds the wait.
+    pub async fn ask_status(&self, address: &str) -> Result<Standing> {
+        let mut request = Request::new(StatusRequest {});
+        if let Some(secret) = &self.secret {
+            secret.sign(request.metadata_mut());
+        }
+        let socket = super::socket::connect(address).await?;
+        let channel = super::client::channel(socket, address).await;
+        let channel = channel.map_err(|cause| anyhow!("no gradwell answered: {cause}"))?;
+        let reply = match MonitorClient::new(channel).status(request).await {
+            Ok(reply) => reply.into_inner(),
+            Err(status) if status.code() == Code::Unauthenticated => bail!(
+                "it wants the job's secret; give that in {} or with --token_file",
+                Secret::VARIABLE
+            ),
+            Err(status) => bail!(
+                "it gave no status ({}); use a member's address from the cluster",
+                root_cause(&status)
+            ),
+        };
+        if reply.job_json.is_empty() {
+            let ask = Some(reply.ask).filter(|address| !address.is_empty());
+            return Ok(Standing::Follows(reply.member, ask));
+        }
+        serde_json::from_str(&reply.job_json)
+            .map(Standing::Leads)
+            .context("it runs another version of gradwell")
+    }
+}
