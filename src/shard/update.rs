@@ -63,6 +63,7 @@ impl Serve {
                 (
                     link,
                     Reply {
+                        held_micros: 0,
                         id,
                         steps,
                         answer: Answer::Done(weights.unwrap_or_default()),

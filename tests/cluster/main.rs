@@ -7,6 +7,7 @@ mod faults;
 mod launch;
 mod modes;
 mod monitored_loop;
+mod monitoring;
 mod optimizers;
 mod roles;
 mod showcase;
