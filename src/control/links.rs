@@ -244,6 +244,7 @@ impl Links {
             .collect();
         for (link, silent) in due {
             if silent {
+                self.mention_silence(link);
                 self.close(link, &format!("silent for {silence_secs} s"));
             } else {
                 self.beat(link);
@@ -261,6 +262,17 @@ impl Links {
                 self.signals.push_back(Signal::Failed(line, outcome));
             }
         }
+    }
+
+    /// Tells a frozen or cut-off peer from one that has closed its connection.
+    fn mention_silence(&self, link: LinkId) {
+        let peer = match self.links.get(&link).map(|link| &link.end) {
+            Some(End::Accepted(hello)) => hello.from.to_string(),
+            Some(End::Dialled(line)) if self.is_up(*line) => self.dials[line].name(),
+            _ => return,
+        };
+        let secs = self.io.timeouts.silence_secs;
+        warn!("{peer} has been silent for {secs} s (timeouts.silence_secs), so it counts as gone");
     }
 
     pub fn opened(&mut self, link: LinkId) {

@@ -488,6 +488,9 @@ impl Node {
         if !is_due {
             return;
         }
+        if !settings.is_chief {
+            info!("the leader is gone; offering to take its place");
+        }
         let running = member.job();
         let opening = Opening {
             model_dir: settings

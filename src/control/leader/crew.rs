@@ -52,9 +52,6 @@ pub struct Crew {
 
 impl Crew {
     pub fn join(&mut self, link: LinkId, peer: Peer) {
-        if !peer.address.is_empty() {
-            info!("{peer} has joined");
-        }
         self.seen.insert(peer.identity);
         self.troubled.remove(&peer.identity);
         let follower = Follower {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{Leader, Phase};
 use crate::control::links::{Line, Links};
@@ -26,17 +26,7 @@ pub struct Ending {
     told_members: BTreeSet<LinkId>,
     told_shards: BTreeSet<usize>,
     is_over: bool,
-}
-
-impl Ending {
-    pub fn awaited(&self) -> String {
-        if self.awaits_summary {
-            "model_dir"
-        } else {
-            "late processes, to tell them of the end"
-        }
-        .into()
-    }
+    mentioned_linger: bool,
 }
 
 impl Leader {
@@ -50,6 +40,16 @@ impl Leader {
 
     pub fn is_over(&self) -> bool {
         self.ending().is_some_and(|ending| ending.is_over)
+    }
+
+    /// This wait has a limit of its own.
+    pub(super) fn is_announcing(&self) -> bool {
+        self.ending().is_some_and(|ending| !ending.awaits_summary)
+    }
+
+    pub(super) fn has_dismissed(&self, shard: usize) -> bool {
+        self.ending()
+            .is_some_and(|ending| ending.told_shards.contains(&shard))
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
@@ -71,6 +71,7 @@ impl Leader {
             told_members: BTreeSet::new(),
             told_shards: BTreeSet::new(),
             is_over: false,
+            mentioned_linger: false,
         }));
     }
 
@@ -201,13 +202,24 @@ impl Leader {
             return;
         }
         let is_late = waited >= LINGER || self.stopping.is_some() || code == Code::PeerAway;
+        if waited >= LINGER / 5 && !std::mem::replace(&mut ending.mentioned_linger, true) {
+            info!("staying up to {LINGER:?}, to tell absent processes that the job is over");
+        }
         if self.shards.found_running().is_none() {
             ending.is_over = is_late;
             return;
         }
-        let end = || Message::End {
-            generation,
-            outcome: ending.outcome.clone(),
+        let end = || {
+            let mut outcome = ending.outcome.clone();
+            if code != Code::Done {
+                // So that nobody looks for the cause in a process that was only told of it.
+                let leader = self.settings.me.identity;
+                outcome.message = format!("{leader} ended the job: {}", outcome.message);
+            }
+            Message::End {
+                generation,
+                outcome,
+            }
         };
         for &link in self.crew.followers.keys() {
             if ending.told_members.insert(link) {

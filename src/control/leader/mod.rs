@@ -20,7 +20,7 @@ mod training;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tracing::warn;
+use tracing::{info, warn};
 
 pub use judge::Best;
 pub use monitor::{Progress, Summary};
@@ -177,6 +177,9 @@ impl Leader {
         links: &mut Links,
     ) -> Result<(), Halt> {
         self.note_arrival(peer.identity, links);
+        if peer != self.settings.me {
+            info!("{peer} has joined");
+        }
         self.crew.join(link, peer);
         Ok(())
     }
@@ -186,8 +189,12 @@ impl Leader {
         let Some(member) = self.crew.remove(link).filter(|_| !is_ending) else {
             return Ok(());
         };
-        warn!("lost {}; others take over its work", member.peer);
         self.note_departure(&member.peer, MemberState::Lost, links);
+        if member.works && self.crew.has_worker() {
+            warn!("lost {}; others take over its work", member.peer);
+        } else {
+            warn!("lost {}", member.peer);
+        }
         self.count_death(&member)
     }
 
@@ -233,7 +240,7 @@ impl Leader {
                 self.shards.came_up(shard, links);
             }
             Signal::Down(Line::Lead(shard)) => {
-                if self.shards.is_up(shard) {
+                if self.shards.is_up(shard) && !self.has_dismissed(shard) {
                     self.note_departure(
                         &self.shards.peers[shard].clone(),
                         MemberState::Lost,
@@ -242,6 +249,9 @@ impl Leader {
                 }
                 self.shards.went_down(shard);
                 self.lost_shard(shard);
+                if self.has_dismissed(shard) {
+                    links.hang_up(Line::Lead(shard));
+                }
             }
             Signal::Heard(Line::Lead(shard), Message::Notice(notice)) => {
                 self.shards.noticed(shard, &notice, links);
@@ -345,6 +355,9 @@ impl Leader {
         let (now, timeouts) = (links.io.now, links.io.timeouts);
         self.show_progress(links);
         self.plot_if_due(links);
+        if self.is_announcing() {
+            return Ok(());
+        }
         if let Some(shard) = self.shards.unreachable() {
             self.stalled.end();
             return self.resign_if_cut_off(shard, links);
@@ -378,8 +391,9 @@ impl Leader {
             Phase::Training if self.saving.is_idle() => format!("a step by {}", self.crew.busy()),
             Phase::Training => "the shards to save".into(),
             Phase::Evaluating => format!("the evaluation by {}", self.crew.busy()),
-            Phase::Ending(ending) => ending.awaited(),
-            Phase::Opening | Phase::Claiming | Phase::FindingCheckpoint => "model_dir".into(),
+            Phase::Opening | Phase::Claiming | Phase::FindingCheckpoint | Phase::Ending(_) => {
+                "model_dir".into()
+            }
         }
     }
 }
