@@ -169,7 +169,7 @@ impl Confusion {
 
 /// For each tenth of the probabilities: its rows, their probabilities' sum, and those that came true.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Reliability([[f64; 3]; CALIBRATION_BINS]);
+pub struct Reliability(Box<[[f64; 3]; CALIBRATION_BINS]>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Calibration {
