@@ -11,7 +11,7 @@ from playwright.sync_api import Page, expect, sync_playwright
 
 PATIENCE_MS = 30_000
 LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-LOSS_CURVE = '[data-plot="loss"] polyline.train'
+LOSS_CURVE = '[data-plot="loss"] polyline.train.raw'
 WORKER_STATE = '[data-member="worker 1"] .pill'
 
 

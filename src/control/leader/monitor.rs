@@ -118,7 +118,7 @@ impl Monitor {
         }
     }
 
-    fn examples_per_second(&self) -> f64 {
+    pub fn examples_per_second(&self) -> f64 {
         let time = self
             .first_step
             .map(|first| self.last_step.saturating_sub(first));

@@ -1,6 +1,9 @@
 const REFRESH_MS = 1000;
 const ANSWER_LIMIT_MS = 5000;
 const ACTIVITIES = ["reading", "computing", "network", "waiting"];
+// These plots come first, where the job has them, and the first few stand above the members.
+const PLOT_ORDER = ["loss", "accuracy", "auc", "rmse", "examples_per_second", "staleness", "learning_rate"];
+const PLOTS_ON_TOP = 3;
 const TONES = {
   training: "good", evaluating: "good", serving: "good", finished: "good",
   lost: "bad", failed: "bad", stuck: "wary", absent: "wary", stopped: "wary",
@@ -33,9 +36,9 @@ function showFigures(job) {
   Object.assign(byId("progress"), { max: Math.max(job.steps, 1), value: job.step });
 }
 
-// One plot for each name, with its training and its evaluation curve. Loss and metrics come first.
+// One plot for each name, with its training and its evaluation curve.
 function showPlots(job, history) {
-  const plots = new Map([["loss", []]]);
+  const plots = new Map(PLOT_ORDER.map((name) => [name, []]));
   let lastStep = Math.max(job.step, 1);
   for (const [tag, curve] of Object.entries(history.curves)) {
     const [, group, name] = tag.match(/^([^/]*)\/(.*)$/s);
@@ -46,9 +49,12 @@ function showPlots(job, history) {
   const marks = history.events.filter(({ text }) => /^(lost|rolled back) /.test(text)).map(({ step }) => step);
   const draw = ([name, series]) => {
     const fromZero = name !== "loss" && series[0].group === "train";
-    return plot(name.replaceAll("_", " "), series, lastStep, marks, fromZero);
+    const lines = series.map((line) => ({ ...line, isNoisy: line.group === "train" && name !== "learning_rate" }));
+    return plot(name.replaceAll("_", " "), lines, lastStep, marks, fromZero);
   };
-  byId("plots").replaceChildren(...[...plots].filter(([, series]) => series.length > 0).map(draw));
+  const drawn = [...plots].filter(([, series]) => series.length > 0).map(draw);
+  byId("plots").replaceChildren(...drawn.slice(0, PLOTS_ON_TOP));
+  byId("more-plots").replaceChildren(...drawn.slice(PLOTS_ON_TOP));
 }
 
 function timeCell({ time, busy }) {

@@ -31,14 +31,23 @@ function ticks(low, high, count) {
   return Array.from({ length: Math.ceil(high / gap) - first + 1 }, (_, i) => (first + i) * gap);
 }
 
+// A centred moving mean. It narrows towards both ends, so it never lags.
+function smooth(points) {
+  return points.map(([step], i) => {
+    const reach = Math.floor(Math.min(i / 2, points.length - 1 - i, points.length / 30));
+    const near = points.slice(i - reach, i + reach + 1);
+    return [step, near.reduce((sum, [, value]) => sum + value, 0) / near.length];
+  });
+}
+
 const FRAME = { width: 370, height: 160, left: 44, right: 356, top: 8, bottom: 140 };
 const MAX_DOTS = 30;
 
-// `series` is a list of {group, points, latest}; `marks` are the steps of losses and rollbacks.
+// `series` is a list of {group, points, latest, isNoisy}; `marks` are the steps of losses and rollbacks.
 function plot(title, series, lastStep, marks, fromZero) {
   const { width, height, left, right, top, bottom } = FRAME;
   const values = series.flatMap(({ points }) => points.map(([, value]) => value));
-  const levels = ticks(Math.min(...values, fromZero ? 0 : Infinity), Math.max(...values), 4);
+  const levels = ticks(Math.min(...values, fromZero ? 0 : Infinity), Math.max(...values), 5);
   const x = (step) => left + ((right - left) * step) / lastStep;
   const y = (value) => bottom - ((bottom - top) * (value - levels[0])) / (levels.at(-1) - levels[0]);
   const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${title} by step` });
@@ -54,8 +63,10 @@ function plot(title, series, lastStep, marks, fromZero) {
   for (const step of marks.filter((step) => step <= lastStep)) {
     svg.append(make("line", { class: "mark", x1: x(step), x2: x(step), y1: top, y2: bottom }));
   }
-  for (const { group, points } of series) {
-    const placed = points.map(([step, value]) => [x(step).toFixed(1), y(value).toFixed(1)]);
+  const place = (points) => points.map(([step, value]) => [x(step).toFixed(1), y(value).toFixed(1)]);
+  for (const { group, points, isNoisy } of series) {
+    if (isNoisy) svg.append(make("polyline", { class: `raw ${group}`, points: place(points).join(" ") }));
+    const placed = place(isNoisy ? smooth(points) : points);
     const dotted = group === "eval" && placed.length <= MAX_DOTS ? placed : placed.slice(-1);
     svg.append(
       make("polyline", { class: group, points: placed.join(" ") }),

@@ -66,6 +66,14 @@ fn unrank(rank: u32) -> f32 {
     })
 }
 
+fn top_of(bucket: u32) -> f32 {
+    match unrank(bucket << DROPPED_BITS | ((1 << DROPPED_BITS) - 1)) {
+        top if top.abs() >= LEAST_MAGNITUDE => top,
+        top if top.is_sign_negative() => -LEAST_MAGNITUDE,
+        _ => LEAST_MAGNITUDE.next_down(),
+    }
+}
+
 impl Tally {
     fn new() -> Self {
         let moments = Histogram {
@@ -100,7 +108,7 @@ impl Tally {
         for (bucket, &count) in self.counts.iter().enumerate() {
             let precedes_weights = self.counts.get(bucket + 1).is_some_and(|next| *next > 0);
             if count > 0 || (precedes_weights && !histogram.counts.is_empty()) {
-                let top = unrank((bucket as u32) << DROPPED_BITS | ((1 << DROPPED_BITS) - 1));
+                let top = top_of(bucket as u32);
                 histogram
                     .limits
                     .push(f64::from(top).clamp(histogram.min, histogram.max));
@@ -120,12 +128,12 @@ mod tests {
     fn each_bucket_counts_the_weights_between_its_limits() {
         let mut rng = Rng::new(1);
         let mut weights: Vec<_> = (0..500).map(|_| rng.unit().powi(3) - 0.3).collect();
-        weights.extend([0.0, -0.0, 40.0, -2.0]);
+        weights.extend([0.0, -0.0, 1e-12, -1e-12, 40.0, -2.0]);
         let mut tally = Tally::new();
         tally.add(&weights);
         let histogram = tally.finish();
         assert_eq!((histogram.min, histogram.max), (-2.0, 40.0));
-        assert_eq!(histogram.counts.iter().sum::<f64>(), 504.0);
+        assert_eq!(histogram.counts.iter().sum::<f64>(), 506.0);
         let mut below = f64::NEG_INFINITY;
         for (&limit, &count) in histogram.limits.iter().zip(&histogram.counts) {
             let inside =

@@ -136,7 +136,11 @@ impl Leader {
         if let Some(outcome) = self.outcome().filter(|outcome| outcome.code != Code::Done) {
             self.note(outcome.message.clone(), links);
         }
-        let snapshot = self.snapshot(links);
+        let snapshot = Snapshot {
+            examples_per_second: self.monitor.examples_per_second(),
+            seconds_left: None,
+            ..self.snapshot(links)
+        };
         self.chronicle(Chronicle::Ended(Box::new(snapshot)), links);
     }
 
