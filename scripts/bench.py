@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import signal
-import socket
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from nodes import ROOT, free_addresses
+
 CORES = len(os.sched_getaffinity(0))
 PEERS = ("tf1_ps", "tf2_ps")
 TRAINERS = ("gradwell", *PEERS)
@@ -81,12 +81,6 @@ def started(command: Sequence[str], output: Path) -> Iterator[subprocess.Popen[b
 
 def failure(what: str, log: Path) -> RunFailed:
     return RunFailed(f"{what}:\n{log.read_text(errors='replace')[-LOG_TAIL:]}")
-
-
-def free_addresses(count: int) -> list[str]:
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 def peak_rss_mb(process: subprocess.Popen[bytes]) -> float:

@@ -1,14 +1,15 @@
-"""Real gradwell processes for scripts/chaos and scripts/recovery: start, signal and read them."""
+"""Real gradwell processes for the scripts: start, signal and read them."""
 
 import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +34,12 @@ def wait_until(what: str, look: Callable[[], T | None], patience: float = PATIEN
             raise Failure(f"waited {patience:.0f} s for {what}")
         time.sleep(POLL_SECS)
     return found
+
+
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 def set_flags(pairs: str) -> list[str]:

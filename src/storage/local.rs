@@ -2,8 +2,7 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::ops::Range;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -71,16 +70,6 @@ impl Storage for Local {
 
     fn read(&self, name: &str) -> io::Result<Bytes> {
         fs::read(self.path(name)?).map(Bytes::from)
-    }
-
-    fn read_range(&self, name: &str, range: Range<u64>) -> io::Result<Bytes> {
-        let file = File::open(self.path(name)?)?;
-        if range.start > range.end || range.end > file.metadata()?.len() {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        file.read_exact_at(&mut bytes, range.start)?;
-        Ok(bytes.into())
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

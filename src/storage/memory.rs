@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
-use std::ops::{Bound, Range};
+use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -61,14 +61,6 @@ impl Storage for Memory {
     fn read(&self, name: &str) -> io::Result<Bytes> {
         let bytes = self.0.lock().files.get(name).cloned();
         bytes.ok_or_else(|| ErrorKind::NotFound.into())
-    }
-
-    fn read_range(&self, name: &str, range: Range<u64>) -> io::Result<Bytes> {
-        let bytes = self.read(name)?;
-        if range.start > range.end || range.end > bytes.len() as u64 {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
-        Ok(bytes.slice(range.start as usize..range.end as usize))
     }
 
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

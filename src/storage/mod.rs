@@ -8,7 +8,6 @@ mod new_run;
 mod tests;
 
 use std::io;
-use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -32,9 +31,6 @@ pub trait Storage: Send + Sync {
     fn list(&self, prefix: &str) -> io::Result<Vec<Entry>>;
 
     fn read(&self, name: &str) -> io::Result<Bytes>;
-
-    /// Fails with `UnexpectedEof` if the file ends before the range does.
-    fn read_range(&self, name: &str, range: Range<u64>) -> io::Result<Bytes>;
 
     /// Writes or replaces a file. Readers see all of it or none, and it is durable on return.
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()>;

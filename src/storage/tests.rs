@@ -37,16 +37,6 @@ fn files_are_replaced_listed_and_deleted() {
 }
 
 #[test]
-fn a_range_must_lie_inside_the_file() {
-    on_both(|storage| {
-        storage.put("digits", b"0123456789").unwrap();
-        assert_eq!(storage.read_range("digits", 3..6).unwrap(), "345");
-        let error = storage.read_range("digits", 8..u64::MAX).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
-    });
-}
-
-#[test]
 fn one_of_many_creators_wins() {
     on_both(|storage| {
         let winners: Vec<u8> = std::thread::scope(|scope| {
