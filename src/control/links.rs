@@ -245,6 +245,10 @@ impl Links {
         for (link, silent) in due {
             if silent {
                 self.mention_silence(link);
+                // A peer that is not running cannot notice that a twin has died.
+                self.dial_of(link)
+                    .into_iter()
+                    .for_each(|(_, dial)| dial.twin_since = None);
                 self.close(link, &format!("silent for {silence_secs} s"));
             } else {
                 self.beat(link);

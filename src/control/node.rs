@@ -230,7 +230,8 @@ impl Node {
         }
     }
 
-    fn job(&self) -> Option<&JobInfo> {
+    /// The running job that this process has met.
+    pub fn job(&self) -> Option<&JobInfo> {
         let of_shard = self
             .shard
             .as_ref()

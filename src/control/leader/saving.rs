@@ -51,6 +51,8 @@ pub struct Saving {
     last_saved: Now,
     not_before: Now,
     failed_cuts: u32,
+    /// Also of an abandoned checkpoint, whose parts a later one would prune from under it.
+    is_committing: bool,
 }
 
 impl Saving {
@@ -118,7 +120,9 @@ impl Leader {
     pub(super) fn checkpoint(&mut self, is_due: bool, links: &mut Links) {
         let now = links.io.now;
         match &self.saving.stage {
-            Stage::Idle if is_due && now >= self.saving.not_before => {
+            Stage::Idle
+                if is_due && now >= self.saving.not_before && !self.saving.is_committing =>
+            {
                 self.shards.command_all(
                     &Command::Close {
                         admit: Ledger::default(),
@@ -176,6 +180,7 @@ impl Leader {
                     name: *name,
                     seals: *seals,
                 };
+                self.saving.is_committing = true;
                 let (manifest, keep) = (Arc::new(manifest), blueprint.job.checkpoint.keep);
                 let best = self.kept_best().and_then(|best| best.checkpoint);
                 self.run(
@@ -230,6 +235,7 @@ impl Leader {
     }
 
     pub(super) fn committed(&mut self, manifest: Arc<Manifest>, links: &mut Links) {
+        self.saving.is_committing = false;
         info!(
             "saved checkpoint {}, at step {}",
             manifest.name,

@@ -53,7 +53,8 @@ impl World {
             }
             3 | 4 => {
                 note("freeze");
-                self.processes[slot].frozen_until = now + time;
+                let thaw = &mut self.processes[slot].frozen_until;
+                *thaw = (now + time).max(*thaw);
             }
             5 | 6 => {
                 note(&format!(
@@ -91,16 +92,23 @@ impl World {
             }
             _ => {
                 note("kill all, and resume on another cluster");
-                everyone.into_iter().for_each(|life| self.kill(life));
                 // No other checkpoint could stand in for the best.
                 if kind == 13 && !self.job.evaluate.keep_best {
                     self.damage_a_checkpoint();
                 }
-                let shape = Shape::draw(&mut self.rng);
-                self.start_cluster(shape);
+                self.replace_cluster();
             }
         }
         true
+    }
+
+    pub fn replace_cluster(&mut self) {
+        let everyone: Vec<_> = (0..self.processes.len())
+            .filter_map(|slot| self.life(slot))
+            .collect();
+        everyone.into_iter().for_each(|life| self.kill(life));
+        let shape = Shape::draw(&mut self.rng);
+        self.start_cluster(shape);
     }
 
     /// Whether the job can end without this process, which may be the leader.

@@ -174,6 +174,19 @@ impl World {
         summary.is_some_and(|summary| summary["status"] == "finished")
     }
 
+    /// The first leader is gone for good, and so is every member that could have succeeded it.
+    fn is_orphaned(&self) -> bool {
+        let is_heir = |process: &Process| {
+            let knows_job = process
+                .running
+                .as_ref()
+                .is_some_and(|running| running.node.job().is_some());
+            knows_job && process.settings.works(&self.job)
+        };
+        let is_lost_leader = |process: &Process| process.is_retired && process.settings.is_chief;
+        self.processes.iter().any(is_lost_leader) && !self.processes.iter().any(is_heir)
+    }
+
     fn start(&mut self, slot: usize) {
         self.counter += 1;
         let life = Life {
@@ -291,6 +304,7 @@ impl World {
             .ends_in(life)
             .into_iter()
             .for_each(|end| self.close(end));
+        let is_orphaned = self.is_orphaned();
         let process = &mut self.processes[life.slot];
         process.running = None;
         let (name, Outcome { code, message }) = (process.settings.me.identity, outcome);
@@ -307,6 +321,7 @@ impl World {
             }
             // It missed the end, and has no way to see it.
             Code::PeerAway if is_blind && self.has_finished() => {}
+            Code::PeerAway if is_orphaned => self.replace_cluster(),
             _ => bail!("{name} exited with {code:?}: {message}"),
         }
         Ok(())
