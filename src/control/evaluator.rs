@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use tracing::warn;
+
 use super::io::Io;
 use super::{Now, Scored, Shown, Work};
-use crate::protocol::Name;
+use crate::protocol::{Code, Name, Outcome};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -16,6 +18,7 @@ pub struct Evaluator {
     looking: Option<bool>,
     next_look: Now,
     is_through: bool,
+    saw_no_failure: bool,
     /// A leader held `model_dir` at the last look, or a checkpoint was new.
     pub sees_life: bool,
 }
@@ -47,7 +50,18 @@ impl Evaluator {
         }
     }
 
-    pub fn done(&mut self, scored: Scored, io: &mut Io) {
+    /// Fails with the job, unless that failure is older than this evaluator.
+    pub fn done(&mut self, scored: Scored, io: &mut Io) -> Result<(), Outcome> {
+        match scored.failure {
+            Some(reason) if self.saw_no_failure => {
+                return Err(Outcome::new(
+                    Code::Failed,
+                    format!("the job failed: {reason}"),
+                ));
+            }
+            Some(_) => {}
+            None => self.saw_no_failure |= scored.next.is_none(),
+        }
         let had_finished = self.looking.take() == Some(true);
         self.sees_life = scored.is_led || scored.next.is_some();
         match scored.next {
@@ -59,5 +73,11 @@ impl Evaluator {
             }
             None => (self.is_through, self.next_look) = (had_finished, io.now + POLL_INTERVAL),
         }
+        if self.is_through && self.last.is_none() {
+            warn!(
+                "no checkpoint was scored; give the evaluator a --model_dir that it shares with the leader"
+            );
+        }
+        Ok(())
     }
 }

@@ -103,7 +103,8 @@ impl Links {
             up: false,
             next_try: self.io.now,
             pause: FIRST_REDIAL,
-            waiting: Waiting::default(),
+            // A leader's own member calls the same shards.
+            waiting: Waiting::quiet_if(matches!(line, Line::Lead(_))),
             trouble: "no answer".into(),
             twin_since: None,
         };

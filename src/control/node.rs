@@ -149,14 +149,18 @@ impl Node {
                 self.with_leader(|leader, links| leader.done(result?, links));
             }
             Event::Done(Done::Leader(..)) => {}
-            Event::Done(Done::Scored(Ok(scored))) => {
-                if let Some(evaluator) = &mut self.evaluator {
-                    evaluator.done(scored, &mut self.links.io);
+            Event::Done(Done::Scored(scored)) => {
+                let Some(evaluator) = &mut self.evaluator else {
+                    return;
+                };
+                let scored = scored.map_err(|error| Outcome::from_error(Code::BadInput, &error));
+                if let Err(outcome) =
+                    scored.and_then(|scored| evaluator.done(scored, &mut self.links.io))
+                {
+                    // This outweighs a finish that it has already heard of.
+                    self.ending.take_if(|(ending, _)| ending.code == Code::Done);
+                    self.end(outcome);
                 }
-            }
-            Event::Done(Done::Scored(Err(error))) => {
-                self.ending = None;
-                self.end(Outcome::from_error(Code::BadInput, &error));
             }
             Event::Done(Done::Finished(finished)) => {
                 self.next_finish_check = Some(self.links.io.now + FINISH_CHECK_INTERVAL);

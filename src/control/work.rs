@@ -42,6 +42,8 @@ pub enum Done {
 
 pub struct Scored {
     pub is_led: bool,
+    /// Why the job failed, if its summary says so.
+    pub failure: Option<String>,
     /// The checkpoint, with its result unless it has gone.
     pub next: Option<(Name, Option<serde_json::Value>)>,
 }

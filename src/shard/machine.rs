@@ -329,11 +329,11 @@ impl Shard {
                 }
             }
             Transfer::Stored { file } => {
-                if self
+                let is_awaited = self
                     .saving
                     .as_mut()
-                    .is_some_and(|saving| saving.stored(&file))
-                {
+                    .is_some_and(|saving| saving.stored(&file));
+                if is_awaited {
                     self.save_next_part(out);
                 }
             }

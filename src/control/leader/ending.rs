@@ -132,6 +132,8 @@ impl Leader {
             Phase::Ending(ending) => {
                 tracing::debug!("while ending: {}", outcome.message);
                 ending.awaits_summary &= outcome.code == Code::PeerAway;
+                // Shard 0 has refused the lease, so nobody can be told.
+                ending.is_over |= self.shards.found_running().is_none();
             }
             Phase::Opening => {
                 // The lease is how waiting processes can be told not to wait.

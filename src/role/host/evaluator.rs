@@ -29,7 +29,20 @@ impl Host {
             .into_iter()
             .rfind(|&name| Some(name) > after)
         else {
-            return Ok(Scored { is_led, next: None });
+            let failed = model_dir
+                .summary()?
+                .filter(|summary| summary["status"] == "failed");
+            let failure = failed.map(|summary| {
+                summary["stop_reason"]
+                    .as_str()
+                    .unwrap_or_default()
+                    .to_owned()
+            });
+            return Ok(Scored {
+                is_led,
+                failure,
+                next: None,
+            });
         };
         let Some(record) = model_dir.record()? else {
             bail!("{path} has checkpoints but no job.json")
@@ -52,6 +65,7 @@ impl Host {
         }
         Ok(Scored {
             is_led,
+            failure: None,
             next: Some((name, line)),
         })
     }
