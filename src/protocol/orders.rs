@@ -55,7 +55,7 @@ pub enum Chore {
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
     Files(Vec<FileName>),
-    Survey(FileSurvey),
+    Survey(Box<FileSurvey>),
     Tally(Tally),
 }
 

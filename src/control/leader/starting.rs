@@ -139,7 +139,7 @@ impl Leader {
             .gathered
             .drain(..)
             .filter_map(|finding| match finding {
-                Finding::Survey(file) => Some(file),
+                Finding::Survey(file) => Some(*file),
                 _ => None,
             });
         let survey = Survey::merge(&opened.job, files.collect())?;

@@ -79,7 +79,9 @@ pub fn equip(brief: &Brief, data_root: &str) -> Result<Arc<Kit>> {
 
 fn scan(chore: &Chore, job: &Job, root: &Path) -> Result<Finding> {
     match chore {
-        Chore::Survey(file) => data::survey_file(job, root, file).map(Finding::Survey),
+        Chore::Survey(file) => data::survey_file(job, root, file)
+            .map(Box::new)
+            .map(Finding::Survey),
         _ => data::list_files(job, root).map(Finding::Files),
     }
 }
