@@ -167,16 +167,16 @@ fn monitoring_can_be_moved_or_switched_off() {
 fn train_through_failures(folder: &Folder) {
     let cluster = Cluster::new(folder, &[("chief", 1), ("ps", 1), ("worker", 1)]);
     let job = "--config configs/toy.json --model_dir model --set train.max_steps=1200 \
-               --set checkpoint.every_steps=500 --set train.step_delay_ms=3 \
+               --set checkpoint.every_steps=600 --set train.step_delay_ms=6 \
                --set log.every_secs=0.05";
     let (mut ps, mut worker) = (cluster.start("ps", ""), cluster.start("worker", ""));
     let mut chief = cluster.node("chief", 0, job).start();
     chief.wait_for("saved checkpoint");
-    chief.wait_for_step(650);
+    chief.wait_for_step(850);
     ps[0].kill();
     ps = cluster.start("ps", "");
     chief.wait_for("rolling back");
-    chief.wait_for_step(600);
+    chief.wait_for_step(850);
     chief.kill();
     all_exit(0, worker.iter_mut().chain(&mut ps));
 }
@@ -193,11 +193,12 @@ fn curves_stay_right_across_a_rollback_and_a_change_of_leader() {
         );
         // The toy's loss falls with every step, so one from before the rollback would stand out.
         assert!(
-            pair[0]["loss"].as_f64() > pair[1]["loss"].as_f64(),
+            pair[0]["loss"].as_f64() >= pair[1]["loss"].as_f64(),
             "{pair:?}"
         );
     }
-    assert!(points[0]["step"].as_u64() < Some(500));
+    assert_eq!(points[0]["step"], 1);
+    assert!(points.iter().any(|point| point["step"] == 601));
     assert_eq!(points.last().unwrap()["step"], 1200);
     assert_eq!(points[0]["learning_rate"], 0.0001);
     let evaluation = lines(&folder, "eval").pop().unwrap();

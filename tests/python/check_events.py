@@ -3,8 +3,14 @@
 TENSOR holds the output of `gradwell inspect --tensor` for one variable.
 """
 
+import contextlib
 import json
+import re
+import subprocess
 import sys
+import time
+import urllib.error
+import urllib.request
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,6 +22,7 @@ from tensorboard.backend.event_processing import (
 )
 from tensorboard.util.tensor_util import make_ndarray
 
+PATIENCE_SECONDS = 20
 Curve = list[tuple[int, float]]
 
 
@@ -28,6 +35,27 @@ def curves_in_lines(model_dir: Path) -> dict[str, Curve]:
             for name, value in line.items():
                 curves[f"{kind}/{name}"].append((step, float(np.float32(value))))
     return curves
+
+
+def check_server(model_dir: Path, expected: list[int]) -> None:
+    """By default `tensorboard` reads with a program of its own, which has other rules."""
+    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={model_dir}"]
+    command += ["--host=127.0.0.1", "--port=0", "--load_fast=true"]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = (re.search(r"http://127\S+", line) for line in server.stderr or ())
+            url = next(filter(None, found))[0] + "data/plugin/scalars/scalars?run=.&tag=train/loss"
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            steps: list[int] = []
+            while steps != expected:
+                assert time.monotonic() < deadline, (steps, expected)
+                time.sleep(0.1)
+                # Not found, until it has loaded the run.
+                with contextlib.suppress(urllib.error.HTTPError):
+                    steps = [step for _, step, _ in json.load(direct.open(url))]
+        finally:
+            server.terminate()
 
 
 def main(model_dir: Path, tensor: dict) -> None:
@@ -43,6 +71,8 @@ def main(model_dir: Path, tensor: dict) -> None:
         assert [(point.step, point.value) for point in library.Scalars(tag)] == curve, tag
         served = [(p.step, make_ndarray(p.tensor_proto).item()) for p in server.Tensors(tag)]
         assert served == curve, tag
+
+    check_server(model_dir, [step for step, _ in expected["train/loss"]])
 
     files = sorted(model_dir.glob("events.out.tfevents.*"))
     events = [e for f in files for e in event_file_loader.LegacyEventFileLoader(str(f)).Load()]

@@ -49,6 +49,8 @@ pub struct Panel {
     began: Option<Now>,
     /// The step, rows and time of the latest point.
     plotted: (u64, u64, Now),
+    /// Since training last began.
+    has_plotted: bool,
     losses: Losses,
     stale_steps: Staleness,
     loss: Option<f64>,
@@ -87,6 +89,7 @@ impl Leader {
             None => format!("{} leads", self.settings.me.identity),
         };
         self.panel.began.get_or_insert(now);
+        self.panel.has_plotted = false;
         self.panel.plotted = (step, self.blueprint().plan.rows_in(&self.done), now);
         (self.panel.losses, self.panel.stale_steps, self.panel.pace) = Default::default();
         self.chronicle(Chronicle::Resumed(step), links);
@@ -128,6 +131,12 @@ impl Leader {
         let factor = self.monitor.judge().rate_factor;
         values.extend(learning_rates(&blueprint, step, factor));
         (self.panel.plotted, self.panel.loss) = ((step, rows, now), Some(loss));
+        // TensorBoard's server drops old points only from a new point's step on, so the first
+        // values after a rollback also stand at their first step.
+        if !std::mem::replace(&mut self.panel.has_plotted, true) && step > last_step + 1 {
+            let (step, values) = (last_step + 1, values.clone());
+            self.chronicle(Chronicle::Trained { step, values }, links);
+        }
         self.chronicle(Chronicle::Trained { step, values }, links);
     }
 
