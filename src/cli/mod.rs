@@ -1,8 +1,11 @@
 //! Parses the command line, runs it and turns the outcome into an exit code.
 
+mod check;
+mod describe;
 mod eval;
 mod export;
 mod flags;
+mod init;
 mod inspect;
 mod launch;
 mod predict;
@@ -29,6 +32,7 @@ const TERMINATED: u8 = 143;
 
 const AFTER_HELP: &str = "\
 Examples:
+  gradwell init sales.csv --label bought > job.json                write a job for your own table
   gradwell --config configs/census.json                            train in one process
   gradwell launch --ps 1 --workers 2 --config configs/census.json  train on a local cluster
   gradwell --job_name ps                                           be one process of a cluster
@@ -52,20 +56,45 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Look at a table and print a job that trains on it
+    #[command(after_help = init::EXAMPLES)]
+    Init(init::Args),
+    /// Verify a job, its data and its cluster, and print the model; trains nothing
+    #[command(after_help = check::EXAMPLES)]
+    Check(train::Args),
     /// Train on a whole cluster on this machine, on free ports
+    #[command(
+        after_help = "Example:\n  gradwell launch --ps 2 --workers 4 --config job.json --model_dir run"
+    )]
     Launch(launch::Args),
     /// Print this process's role as JSON; connects to nothing
+    #[command(
+        after_help = "Example:\n  gradwell whoami --cluster cluster.json --job_name worker --task_index 1"
+    )]
     Whoami(whoami::Args),
     /// Print a trained model's metrics as JSON
+    #[command(after_help = "Example:\n  gradwell eval --model_dir run test.csv")]
     Eval(eval::Args),
     /// Print a trained model's prediction for each row, as CSV
+    #[command(after_help = predict::EXAMPLES)]
     Predict(predict::Args),
     /// Write a trained model as an ONNX or safetensors file
+    #[command(
+        after_help = "Example:\n  gradwell export --model_dir run --format onnx --output model.onnx"
+    )]
     Export(export::Args),
     /// Print what the latest checkpoint holds, as JSON
+    #[command(after_help = "Example:\n  gradwell inspect --model_dir run --tensor output/bias")]
     Inspect(inspect::Args),
     /// Print a running job's progress and members, and where their time goes
+    #[command(after_help = "Example:\n  gradwell status localhost:2222")]
     Status(status::Args),
+    /// Print a script that completes commands and flags in this shell
+    #[command(after_help = describe::COMPLETIONS_EXAMPLES)]
+    Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of job files, for editors
+    #[command(after_help = describe::SCHEMA_EXAMPLES)]
+    Schema,
 }
 
 pub fn main() -> ExitCode {
@@ -82,6 +111,10 @@ fn run(line: CommandLine) -> Result<u8> {
     let outcome = match line.command {
         None => return train::run(line.train, &line.log),
         Some(Command::Launch(args)) => return launch::run(&args, &line.log),
+        Some(Command::Init(args)) => init::run(&args),
+        Some(Command::Check(args)) => check::run(&args),
+        Some(Command::Completions { shell }) => describe::completions(shell),
+        Some(Command::Schema) => describe::schema(),
         Some(Command::Whoami(args)) => whoami::run(&args),
         Some(Command::Eval(args)) => eval::run(args),
         Some(Command::Predict(args)) => predict::run(args),
@@ -113,10 +146,13 @@ fn exit_on_panic() {
 fn parse(
     words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> clap::error::Result<CommandLine> {
-    let command = CommandLine::command()
+    CommandLine::from_arg_matches(&command().try_get_matches_from(words)?)
+}
+
+fn command() -> clap::Command {
+    CommandLine::command()
         .mut_args(spell_both_ways)
-        .mut_subcommands(|subcommand| subcommand.mut_args(spell_both_ways));
-    CommandLine::from_arg_matches(&command.try_get_matches_from(words)?)
+        .mut_subcommands(|subcommand| subcommand.mut_args(spell_both_ways))
 }
 
 /// Shows a flag with underscores, as TensorFlow's users know it, and accepts dashes too.

@@ -48,11 +48,7 @@ impl Trained {
     }
 
     /// The rows of a file, folder or glob, encoded as the training rows were.
-    pub fn batches(
-        &self,
-        path: &Path,
-        labels: bool,
-    ) -> Result<impl Iterator<Item = Result<Batch>>> {
+    pub fn batches(&self, path: &Path, labels: bool) -> Result<data::Stream> {
         let Record { job, survey, .. } = &self.record;
         ensure!(
             job.has_data(),

@@ -3,6 +3,8 @@
 mod address;
 mod args;
 mod identity;
+#[cfg(test)]
+mod properties;
 mod resolve;
 mod slurm;
 mod spec;

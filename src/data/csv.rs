@@ -3,16 +3,19 @@
 use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Once;
 
 use anyhow::{Result, bail, ensure};
 use csv_core::ReadRecordResult;
 
-use super::record::{MAX_RECORD_BYTES, Place, Record};
+use super::record::{MAX_COLUMNS, MAX_RECORD_BYTES, Place, Record, is_total};
 use super::unpack::Bytes;
 use crate::job::{DataSpec, Format};
 
 /// Reads start small, for tiny files and single blocks, and double up to the larger size.
 const READ_BYTES: Range<usize> = 8 << 10..256 << 10;
+/// Those that are recognised without `data.delimiter`.
+pub const DELIMITERS: [u8; 4] = *b",;\t|";
 const QUOTE_ADVICE: &str = "close it, or set data.quotes to false if quotes are ordinary text";
 
 #[derive(Clone, Copy)]
@@ -23,19 +26,32 @@ pub(super) struct Dialect {
 }
 
 impl Dialect {
-    pub fn of(data: &DataSpec, path: &Path) -> Self {
+    pub fn quoted(delimiter: u8) -> Self {
+        Self {
+            delimiter,
+            quotes: true,
+            comment: None,
+        }
+    }
+
+    /// The job's delimiter; or else the one that the file's name suggests, and then the others.
+    pub fn candidates(data: &DataSpec, path: &Path) -> Vec<Self> {
         let name = path.to_string_lossy().to_lowercase();
-        let name = name.trim_end_matches(".gz");
+        let name = name.trim_end_matches(".gz").trim_end_matches(".zst");
         let has_tabs = match data.format {
             Some(format) => format == Format::Tsv,
             None => name.ends_with(".tsv") || name.ends_with(".tab"),
         };
-        let usual = if has_tabs { '\t' } else { ',' };
-        Self {
-            delimiter: data.delimiter.unwrap_or(usual) as u8,
+        let mut delimiters = data
+            .delimiter
+            .map_or(DELIMITERS.to_vec(), |mark| vec![mark as u8]);
+        delimiters.sort_by_key(|&mark| !(has_tabs && mark == b'\t'));
+        let dialect = |delimiter| Self {
+            delimiter,
             quotes: data.quotes,
             comment: data.comment.map(|mark| mark as u8),
-        }
+        };
+        delimiters.into_iter().map(dialect).collect()
     }
 }
 
@@ -96,6 +112,10 @@ impl CsvReader {
             taken += bytes_in;
             written += bytes_out;
             fields += ends;
+            ensure!(
+                fields <= MAX_COLUMNS,
+                "line {line} has more than {MAX_COLUMNS} fields; check the line breaks, or drop columns"
+            );
             match result {
                 ReadRecordResult::InputEmpty => {}
                 ReadRecordResult::OutputFull => record.bytes.resize(2 * written + 256, 0),
@@ -111,9 +131,22 @@ impl CsvReader {
             "line {line} has a stray quote that would swallow the rows up to line {}; {QUOTE_ADVICE}",
             line + lines - 1
         );
+        let is_ascii = raw.is_ascii();
         self.place.line += lines;
         self.advance(taken);
         self.cut_fields(record, fields);
+        if !is_ascii && record.tidy() {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                tracing::warn!(
+                    "text that is not UTF-8 is read as Windows-1252; if it is in another encoding, save it as UTF-8"
+                );
+            });
+        }
+        let is_sums = is_total(record.field(0))
+            && record.fields.iter().any(Range::is_empty)
+            && !self.skip_to_record()?;
+        record.fault = is_sums.then(|| "the last row holds totals, not data".into());
         Ok(true)
     }
 

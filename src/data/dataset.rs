@@ -101,7 +101,11 @@ impl Dataset {
     /// Has only [`Split::Eval`], so it needs the training files only if that is held out of them.
     pub fn open_for_eval(job: &Job, survey: &Survey, root: &Path) -> Result<Dataset> {
         let (mut job, mut survey) = (job.clone(), survey.clone());
-        if let Some(data) = job.data.as_mut().filter(|data| data.holdout.is_none()) {
+        if let Some(data) = job
+            .data
+            .as_mut()
+            .filter(|data| data.held_out_share().is_none())
+        {
             data.train.clear();
             survey.files.retain(|file| file.name.split == Split::Eval);
         }

@@ -11,9 +11,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::batch::{Batch, Input};
 use super::hashing::{Cross, text_key};
-use super::parse::{Numbering, Value, numbering};
+use super::parse::Value;
 use super::scan::{Column, feature_of_each_column};
 use super::schema::{InputKind, InputSchema, LabelSchema, Schema};
+use super::spelling::Names;
 use super::survey::Survey;
 use crate::job::{FeatureSpec, FeatureType, Job};
 
@@ -55,7 +56,9 @@ impl Scaling {
         Self {
             mean,
             deviation: if deviation > 0.0 { deviation } else { 1.0 },
-            default: feature.default.unwrap_or(mean),
+            default: feature
+                .default
+                .map_or(mean, |number| feature.transformed(number)),
         }
     }
 
@@ -80,7 +83,7 @@ enum IdRule {
         default: Option<f64>,
     },
     /// Any other value gets the id after the last.
-    Vocabulary(Numbering),
+    Vocabulary(Names),
     Identity,
     Hashed {
         size: Option<u64>,
@@ -107,8 +110,8 @@ impl IdRule {
                 _,
             ) => default.map(|n| bucket(boundaries, n)),
             (Self::Vocabulary(ids), [Value::Bytes(text)]) => Some(
-                ids.get(&bytes[text.clone()])
-                    .map_or(ids.len() as u64, |id| *id),
+                ids.find(&bytes[text.clone()])
+                    .unwrap_or(ids.exact.len() as u64),
             ),
             (Self::Identity, [Value::Id(id)]) => Some(*id),
             (Self::Hashed { size }, [Value::Bytes(text)]) => {
@@ -211,7 +214,7 @@ impl Encoder {
             FeatureType::Vocabulary => {
                 let values = spec.values.as_ref().unwrap_or(&columns[0].values);
                 ids(
-                    IdRule::Vocabulary(numbering(values)),
+                    IdRule::Vocabulary(Names::new(values)),
                     Some(values.len() as u64 + 1),
                 )
             }
@@ -270,6 +273,16 @@ impl Encoder {
             _ => 0.0,
         };
         out.extend_from_slice(&label.to_ne_bytes());
+    }
+
+    /// The vocabularies that lack an encoded row's value, each with its place among the parser's.
+    pub fn unseen(&self, row: &[u8]) -> impl Iterator<Item = (usize, usize)> {
+        let lacks = |feature: &Feature| {
+            matches!(&feature.transform, Transform::Id(IdRule::Vocabulary(ids))
+                if id_at(row, feature.bytes.start) == Some(ids.exact.len() as u64))
+        };
+        let features = self.features.iter().enumerate();
+        features.filter_map(move |(index, f)| lacks(f).then_some((index, f.values.start)))
     }
 
     pub fn batch(&self, rows: &[&[u8]]) -> Batch {

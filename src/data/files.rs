@@ -138,7 +138,7 @@ fn places<'a>(root: &'a Path, pattern: &'a str) -> impl Iterator<Item = PathBuf>
 fn find_under(job: &Job, root: &Path, pattern: &str) -> Result<Vec<Found>> {
     let written = root.join(pattern);
     for place in places(root, pattern) {
-        let found = find(job, &place)?;
+        let found = find(&place, idx::applies(job))?;
         if !found.is_empty() {
             if place != written {
                 tracing::info!(
@@ -170,7 +170,7 @@ pub(super) fn nothing_at(place: &Path) -> String {
 }
 
 /// The file, the folder's files or the glob's matches at `place`, sorted by name.
-pub(super) fn find(job: &Job, place: &Path) -> Result<Vec<Found>> {
+pub(super) fn find(place: &Path, are_images: bool) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     match (place.metadata(), split_glob(place)) {
         (Ok(about), _) if about.is_dir() => walk(place, place, 0, &mut found)?,
@@ -181,7 +181,7 @@ pub(super) fn find(job: &Job, place: &Path) -> Result<Vec<Found>> {
         (Err(_), Some((base, rest))) => expand(&base, &rest, &mut found)?,
         (Err(_), None) => {}
     }
-    if idx::applies(job) {
+    if are_images {
         found.retain(|file| !idx::is_labels_file(&file.path));
     }
     found.sort_by(|a, b| a.name.cmp(&b.name));
@@ -220,10 +220,17 @@ fn expand(base: &Path, rest: &Path, found: &mut Vec<Found>) -> Result<()> {
     Ok(())
 }
 
-/// Hidden files, and the markers and work folders that Spark and Hadoop leave, such as `_SUCCESS`.
+/// Hidden files, those that Windows and Excel leave, and the markers and work folders that Spark and Hadoop leave, such as `_SUCCESS`.
 fn has_hidden_part(path: &Path) -> bool {
     path.components().any(|part| match part {
-        Component::Normal(name) => matches!(name.as_encoded_bytes(), [b'.' | b'_', ..]),
+        Component::Normal(name) => {
+            matches!(
+                name.as_encoded_bytes(),
+                [b'.' | b'_', ..] | [b'~', b'$', ..]
+            ) || ["Thumbs.db", "desktop.ini"]
+                .iter()
+                .any(|litter| name == *litter)
+        }
         _ => false,
     })
 }

@@ -18,7 +18,7 @@ pub(super) struct Holdout {
 
 impl Holdout {
     pub fn of(job: &Job, file: &FileName) -> Option<Self> {
-        let fraction = job.data.as_ref()?.holdout?;
+        let fraction = job.data.as_ref()?.held_out_share()?;
         Some(Self {
             seed: mix(mix(job.seed, STREAM), file.number as u64),
             per_million: (fraction * MILLION as f64).round() as u128,

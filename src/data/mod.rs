@@ -1,6 +1,7 @@
 //! From files to batches.
 //!
-//! A format (`csv`, `idx`) yields records, `parse` checks their cells, and `reader` joins the two.
+//! A format (`csv`, `jsonl`, `idx`) yields records, `header` finds the job's columns among them,
+//! `parse` checks their cells, and `reader` joins the three.
 //! The survey (`scan`, `survey`) reads through it once to count and measure. Training (`dataset`)
 //! and scoring (`stream`) read through it again, and `encode` turns their rows into batches.
 
@@ -8,19 +9,26 @@ mod batch;
 mod blocks;
 mod csv;
 mod dataset;
+mod date;
 mod encode;
 mod files;
 mod fingerprint;
 mod hashing;
+mod header;
 mod holdout;
 mod idx;
+mod jsonl;
+mod number;
 mod parse;
 mod reader;
 mod record;
+mod sample;
 mod scan;
 mod schema;
+mod spelling;
 mod stream;
 mod survey;
+mod table;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -30,13 +38,19 @@ use anyhow::{Context, Result};
 use crate::job::{DataSpec, Job};
 
 pub use batch::{Batch, Input, Span};
+pub use csv::DELIMITERS;
 pub use dataset::Dataset;
+pub use date::read_date;
 pub use encode::recipe::{Encoding, Recipe, ScaledColumn, recipes};
 pub use files::{FileName, Split, list_files};
 pub use hashing::LANES as CROSS_LANES;
+pub use number::{NotRead, Notation};
+pub use record::is_total;
+pub use sample::{Hints, Sample};
 pub use scan::{FileSurvey, survey_file};
 pub use schema::{InputKind, InputSchema, LabelSchema, Schema};
-pub use stream::stream;
+pub use spelling::loose;
+pub use stream::{Stream, stream};
 pub use survey::Survey;
 
 fn data_of(job: &Job) -> Result<&DataSpec> {

@@ -2,24 +2,23 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::data_of;
+use super::date::read_date;
+use super::number::{NotRead, Notation};
 use super::record::Record;
-use crate::job::{FeatureType, Job, LabelType, MAX_IDS, suggest};
+use super::spelling::Names;
+use crate::job::{
+    DatePart, DecimalMark, FeatureType, Job, LabelType, MAX_IDS, signed_log, suggest,
+};
 
 /// Longer values are cut short in messages.
 const MAX_SHOWN_CHARS: usize = 60;
+/// How many absent columns an error lists.
+const MAX_LISTED_COLUMNS: usize = 10;
 /// Above this, a number with a decimal point no longer names one id.
 const MAX_EXACT_FLOAT: f64 = (1u64 << 53) as f64;
-
-/// Numbers for a list of names. Only looked up, so its order reaches no result.
-pub(super) type Numbering = hashbrown::HashMap<Box<[u8]>, u64, foldhash::fast::RandomState>;
-
-pub(super) fn numbering(names: &[String]) -> Numbering {
-    let keys = names.iter().map(|name| name.as_bytes().into());
-    keys.zip(0..).collect()
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Value {
@@ -41,13 +40,20 @@ pub(super) enum Labels<'a> {
 
 enum Kind {
     Number,
+    /// Its sign times ln(1 + its size).
+    Logarithm,
+    Date {
+        format: String,
+        part: DatePart,
+        is_id: bool,
+    },
     Id {
         size: u64,
     },
     Text,
     Pixels,
     Class {
-        known: Numbering,
+        known: Names,
         names: Vec<String>,
     },
 }
@@ -66,17 +72,29 @@ pub(super) struct Parser {
     label: Option<Cell>,
     label_suffix: String,
     missing: Vec<String>,
+    notation: Notation,
     width: usize,
 }
 
 impl Parser {
     /// `columns` are the names of one file's fields.
-    pub fn new(job: &Job, columns: &[String], labels: Labels) -> Result<Self> {
+    pub fn new(
+        job: &Job,
+        columns: &[String],
+        labels: Labels,
+        decimal: DecimalMark,
+    ) -> Result<Self> {
         let data = data_of(job)?;
-        let mut cells = Vec::new();
+        let (mut cells, mut finder) = (Vec::new(), ColumnFinder::new(columns));
         for feature in &job.features {
             for column in feature.sources() {
                 let kind = match feature.kind {
+                    kind if let Some(format) = &feature.date => Kind::Date {
+                        format: format.clone(),
+                        part: feature.part.unwrap_or_default(),
+                        is_id: kind == FeatureType::Identity,
+                    },
+                    FeatureType::Numeric if feature.log == Some(true) => Kind::Logarithm,
                     FeatureType::Numeric | FeatureType::Bucketized => Kind::Number,
                     FeatureType::Identity => Kind::Id {
                         size: feature.size.unwrap_or(MAX_IDS),
@@ -85,7 +103,7 @@ impl Parser {
                     _ => Kind::Text,
                 };
                 let user = format!("the feature {:?}", feature.name);
-                cells.push(Cell::new(columns, column, kind, &user)?);
+                cells.push(finder.cell(column, kind, &user));
             }
         }
         let kind = match (labels, data.label.kind) {
@@ -93,32 +111,36 @@ impl Parser {
             (_, LabelType::Number) => Some(Kind::Number),
             (Labels::Read(None), _) => Some(Kind::Text),
             (Labels::Read(Some(names)), _) => Some(Kind::Class {
-                known: numbering(names),
+                known: Names::new(names),
                 names: names.to_vec(),
             }),
         };
-        let label = kind.map(|kind| Cell::new(columns, &data.label.column, kind, "data.label"));
+        let label = kind.map(|kind| finder.cell(&data.label.column, kind, "data.label"));
         let weight = data.weight.as_ref().filter(|_| label.is_some());
-        let weight = weight.map(|column| Cell::new(columns, column, Kind::Number, "data.weight"));
+        let weight = weight.map(|column| finder.cell(column, Kind::Number, "data.weight"));
+        finder.finish()?;
         Ok(Self {
             cells,
-            weight: weight.transpose()?,
-            label: label.transpose()?,
+            weight,
+            label,
             label_suffix: data.label.strip_suffix.clone().unwrap_or_default(),
             missing: data.missing.clone(),
+            notation: Notation {
+                decimal,
+                is_certain: data.decimal.is_some(),
+                units: data.units.clone(),
+            },
             width: columns.len(),
         })
     }
 
     /// Fills `values`, or says what is wrong with the row.
     pub fn parse(&self, record: &Record, values: &mut Vec<Value>) -> Result<(), String> {
+        if let Some(fault) = &record.fault {
+            return Err(fault.clone());
+        }
         if record.fields.len() != self.width {
-            let (found, line) = (record.fields.len(), record.texts().join(","));
-            let line = show(line.as_bytes());
-            return Err(format!(
-                "{line} has {found} fields where {} belong",
-                self.width
-            ));
+            return Err(record.wrong_width(self.width));
         }
         let mut named = self.cells.iter().chain(&self.label);
         // One column alone may hold its own name by chance.
@@ -169,21 +191,36 @@ impl Parser {
         let problem = match &cell.kind {
             Kind::Pixels => return Ok(Value::Bytes(range)),
             _ if is_missing() => return Ok(Value::Missing),
-            Kind::Number => match fast_float2::parse::<f64, _>(text) {
+            Kind::Number | Kind::Logarithm => match self.notation.read(text) {
+                Ok(number) if matches!(cell.kind, Kind::Logarithm) => {
+                    return Ok(Value::Number(signed_log(number)));
+                }
                 Ok(number) if (number as f32).is_finite() => return Ok(Value::Number(number)),
-                Ok(number) if number.is_finite() => "is too large for a 32-bit number".into(),
-                _ => "is not a number (if it means a missing one, list it in data.missing)".into(),
+                Ok(_) => "is too large for a 32-bit number".into(),
+                Err(NotRead::UnclearMark) => format!(
+                    "may not have {:?} as its decimal mark; write all numbers one way, and set data.decimal to \".\" or \",\"",
+                    self.notation.decimal.as_char()
+                ),
+                Err(NotRead::NotANumber) => {
+                    "is not a number (if it means a missing one, list it in data.missing)".into()
+                }
+            },
+            Kind::Date {
+                format,
+                part,
+                is_id,
+            } => match read_date(&String::from_utf8_lossy(text), format, *part) {
+                Some(number) if *is_id => return Ok(Value::Id(number as u64)),
+                Some(number) => return Ok(Value::Number(number)),
+                None => format!("is not a date of the form {format}"),
             },
             Kind::Id { size } => match whole_number(text) {
                 Some(id) if id < *size => return Ok(Value::Id(id)),
                 _ => format!("is not a whole number from 0 to {}", size - 1),
             },
-            Kind::Text if text.is_ascii() || str::from_utf8(text).is_ok() => {
-                return Ok(Value::Bytes(range));
-            }
-            Kind::Text => "is not UTF-8 text (save the file as UTF-8)".into(),
-            Kind::Class { known, names } => match known.get(text) {
-                Some(&class) => return Ok(Value::Id(class)),
+            Kind::Text => return Ok(Value::Bytes(range)),
+            Kind::Class { known, names } => match known.find(text) {
+                Some(class) => return Ok(Value::Id(class)),
                 None => {
                     let advice = suggest(&String::from_utf8_lossy(text), names);
                     format!("is not one of the classes ({advice})")
@@ -194,28 +231,70 @@ impl Parser {
     }
 }
 
-impl Cell {
-    fn new(columns: &[String], column: &str, kind: Kind, user: &str) -> Result<Self> {
-        let mut fields = (0..columns.len()).filter(|&field| columns[field] == column);
-        let Some(field) = fields.next() else {
-            let names: Vec<String> = columns.iter().map(|name| shorten(name)).collect();
-            bail!(
-                "no column is named {column:?}, which {user} reads; {}",
-                suggest(column, &names)
-            );
-        };
-        ensure!(
-            fields.next().is_none(),
-            "two columns are named {column:?}, which {user} reads; rename one"
-        );
-        let column = column.to_owned();
-        Ok(Self {
-            column,
-            field,
-            kind,
-        })
+/// Looks columns up in a header, and then reports all that it lacks.
+pub(super) struct ColumnFinder<'a> {
+    columns: &'a [String],
+    names: Names,
+    problems: Vec<String>,
+    unlisted: usize,
+}
+
+impl<'a> ColumnFinder<'a> {
+    pub fn new(columns: &'a [String]) -> Self {
+        Self {
+            columns,
+            names: Names::new(columns),
+            problems: Vec::new(),
+            unlisted: 0,
+        }
     }
 
+    /// Of no use unless [`Self::finish`] succeeds.
+    pub fn field(&mut self, column: &str, user: &str) -> usize {
+        if let Some(field) = self.names.find(column.as_bytes()) {
+            return field as usize;
+        }
+        if self.problems.len() == MAX_LISTED_COLUMNS {
+            self.unlisted += 1;
+        } else if self.names.has(column) {
+            let problem =
+                format!("two columns are named {column:?}, which {user} reads; rename one");
+            self.problems.push(problem);
+        } else {
+            let names: Vec<String> = self.columns.iter().map(|name| shorten(name)).collect();
+            let advice = suggest(column, &names);
+            let mut problem = format!("no column is named {column:?}, which {user} reads");
+            if !self
+                .problems
+                .iter()
+                .any(|earlier| earlier.ends_with(&advice))
+            {
+                problem = format!("{problem}; {advice}");
+            }
+            self.problems.push(problem);
+        }
+        0
+    }
+
+    fn cell(&mut self, column: &str, kind: Kind, user: &str) -> Cell {
+        Cell {
+            field: self.field(column, user),
+            column: column.to_owned(),
+            kind,
+        }
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        if self.unlisted > 0 {
+            self.problems
+                .push(format!("and so for {} more", self.unlisted));
+        }
+        ensure!(self.problems.is_empty(), self.problems.join("\n  "));
+        Ok(())
+    }
+}
+
+impl Cell {
     fn holds_own_name(&self, record: &Record) -> bool {
         record.field(self.field) == self.column.as_bytes()
     }

@@ -5,14 +5,15 @@ use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
-use super::csv::{CsvReader, Dialect};
+use super::data_of;
+use super::header::Header;
 use super::idx::{self, IdxReader};
 use super::parse::{Labels, Parser, Value};
 use super::record::{Place, Record};
-use super::{data_of, unpack};
-use crate::job::{DataSpec, Job};
+use super::table::{Syntax, Table, TableReader};
+use crate::job::{DecimalMark, Job};
 
 pub(super) enum Row {
     /// The reader's `record` and `values` hold it.
@@ -25,7 +26,7 @@ pub(super) enum Row {
 }
 
 enum Source {
-    Csv(Box<CsvReader>),
+    Table(TableReader),
     Idx(Box<IdxReader>),
 }
 
@@ -33,7 +34,7 @@ enum Source {
 #[derive(Clone)]
 pub(super) struct Entrance {
     path: PathBuf,
-    dialect: Dialect,
+    syntax: Syntax,
     parser: Arc<Parser>,
 }
 
@@ -47,8 +48,8 @@ pub(super) struct RowReader {
     pub entrance: Option<Entrance>,
     source: Source,
     parser: Arc<Parser>,
-    /// The first record was read to see if it is a header, and is not one.
-    holds_first_row: bool,
+    /// The names of the file's fields. Empty after [`Self::enter`].
+    pub columns: Vec<String>,
 }
 
 impl RowReader {
@@ -56,7 +57,7 @@ impl RowReader {
         let open = if idx::applies(job) {
             Self::open_idx
         } else {
-            Self::open_csv
+            Self::open_table
         };
         open(job, path, labels).with_context(|| path.display().to_string())
     }
@@ -64,14 +65,14 @@ impl RowReader {
     pub fn enter(entrance: &Entrance, place: Place) -> Result<Self> {
         let Entrance {
             path,
-            dialect,
+            syntax,
             parser,
         } = entrance;
         let unreadable = || format!("cannot read {}", path.display());
         let mut file = File::open(path).with_context(unreadable)?;
         file.seek(SeekFrom::Start(place.offset))
             .with_context(unreadable)?;
-        let source = Source::Csv(Box::new(CsvReader::new(Box::new(file), *dialect, place)));
+        let source = Source::Table(syntax.reader(Box::new(file), place));
         Ok(Self::new(path, source, parser.clone()))
     }
 
@@ -84,7 +85,7 @@ impl RowReader {
             entrance: None,
             source,
             parser,
-            holds_first_row: false,
+            columns: Vec::new(),
         }
     }
 
@@ -98,45 +99,40 @@ impl RowReader {
         Ok(Self::new(
             path,
             source,
-            Arc::new(Parser::new(job, &columns, labels)?),
+            Arc::new(Parser::new(job, &columns, labels, DecimalMark::Point)?),
         ))
     }
 
-    fn open_csv(job: &Job, path: &Path, labels: Labels) -> Result<Self> {
-        let data = data_of(job)?;
-        let dialect = Dialect::of(data, path);
-        let text = unpack::text(path)?;
-        let start = Place {
-            offset: text.start.unwrap_or(0),
-            line: 1,
+    fn open_table(job: &Job, path: &Path, labels: Labels) -> Result<Self> {
+        let table = Table::open(path)?;
+        let header = Header::find(job, &table, path, labels)?;
+        let parser = match Parser::new(job, &header.columns, labels, header.decimal) {
+            Err(error) if header.is_foreign => bail!(
+                "{error}. If the file has no header line, name its columns in data.columns; if its fields were not told apart, set data.delimiter"
+            ),
+            parser => Arc::new(parser?),
         };
-        let mut csv = Box::new(CsvReader::new(text.bytes, dialect, start));
-        let mut record = Record::default();
-        let mut has_rows = csv.read(&mut record)?;
-        while has_rows && is_empty(&record) {
-            has_rows = csv.read(&mut record)?;
+        if header.titles > 0 {
+            let (shown, titles) = (path.display(), header.titles);
+            tracing::info!("{shown}: passing over {titles} title row(s) above the table");
         }
-        let first = if has_rows { record.texts() } else { Vec::new() };
-        let (columns, is_header) = name_columns(job, data, &first, labels);
-        let parser = Parser::new(job, &columns, labels);
-        let parser = Arc::new(parser.map_err(|error| explain(error, job, &first, dialect))?);
-        let entrance = text.start.map(|_| Entrance {
+        let entrance = table.start.map(|_| Entrance {
             path: path.to_owned(),
-            dialect,
+            syntax: header.syntax.clone(),
             parser: parser.clone(),
         });
+        let source = Source::Table(table.rows_after(&header.syntax, header.last_line)?);
         Ok(Self {
-            record,
             entrance,
-            holds_first_row: has_rows && !is_header,
-            ..Self::new(path, Source::Csv(csv), parser)
+            columns: header.columns,
+            ..Self::new(path, source, parser)
         })
     }
 
     /// The shape of the file's images, if it has any.
     pub fn image_shape(&self) -> &[usize] {
         match &self.source {
-            Source::Csv(_) => &[],
+            Source::Table(_) => &[],
             Source::Idx(idx) => &idx.shape,
         }
     }
@@ -144,7 +140,7 @@ impl RowReader {
     /// The file and the line of the latest row.
     pub fn position(&self) -> String {
         let unit = match self.source {
-            Source::Csv(_) => "line",
+            Source::Table(_) => "line",
             Source::Idx(_) => "image",
         };
         format!("{}, {unit} {}", self.path.display(), self.record.place.line)
@@ -152,14 +148,13 @@ impl RowReader {
 
     pub fn next_row(&mut self) -> Result<Row> {
         let has_record = match &mut self.source {
-            _ if std::mem::take(&mut self.holds_first_row) => Ok(true),
-            Source::Csv(csv) => csv.read(&mut self.record),
+            Source::Table(table) => table.read(&mut self.record),
             Source::Idx(idx) => idx.read(&mut self.record),
         };
         if !has_record.with_context(|| self.path.display().to_string())? {
             return Ok(Row::End);
         }
-        if is_empty(&self.record) {
+        if self.record.is_empty() {
             return Ok(Row::Empty);
         }
         Ok(match self.parser.parse(&self.record, &mut self.values) {
@@ -169,62 +164,6 @@ impl RowReader {
             }
             Err(problem) => Row::Bad(format!("{}: {problem}", self.position())),
         })
-    }
-}
-
-fn is_empty(record: &Record) -> bool {
-    record.fields.iter().all(|field| field.is_empty())
-}
-
-fn columns_in_use(job: &Job) -> impl Iterator<Item = &String> {
-    job.features.iter().flat_map(|feature| feature.sources())
-}
-
-/// The names of a file's fields, and whether its first record is where they came from.
-fn name_columns(
-    job: &Job,
-    data: &DataSpec,
-    first: &[String],
-    labels: Labels,
-) -> (Vec<String>, bool) {
-    if first.is_empty() {
-        // An empty file, such as an unused partition, lacks no column.
-        let mut columns: Vec<_> = columns_in_use(job)
-            .chain([&data.label.column])
-            .chain(&data.weight)
-            .cloned()
-            .collect();
-        columns.sort();
-        columns.dedup();
-        return (columns, false);
-    }
-    let is_header = columns_in_use(job).all(|column| first.contains(column));
-    match data.columns.clone() {
-        Some(mut columns) if !is_header => {
-            if matches!(labels, Labels::Ignored) && first.len() + 1 == columns.len() {
-                columns.retain(|column| *column != data.label.column);
-            } else if let (Labels::Ignored, Some(weight)) = (labels, &data.weight)
-                && first.len() + 2 == columns.len()
-            {
-                columns.retain(|column| *column != data.label.column && column != weight);
-            }
-            (columns, false)
-        }
-        _ => (first.to_vec(), true),
-    }
-}
-
-/// Adds the likely cause when a header has none of the job's columns.
-fn explain(error: anyhow::Error, job: &Job, header: &[String], dialect: Dialect) -> anyhow::Error {
-    if columns_in_use(job).any(|column| header.contains(column)) {
-        return error;
-    }
-    let splits = |mark: &char| *mark as u8 != dialect.delimiter && header[0].contains(*mark);
-    match ['\t', ';', ',', '|'].into_iter().find(splits) {
-        Some(mark) if header.len() == 1 => {
-            anyhow!("{error}. If {mark:?} separates the fields, set data.delimiter to it")
-        }
-        _ => anyhow!("{error}. If the file has no header line, name its columns in data.columns"),
     }
 }
 

@@ -4,8 +4,21 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::parse::show;
+use super::spelling::{compose, decode};
+
 /// A longer row is taken for a missing quote or a damaged header.
 pub(super) const MAX_RECORD_BYTES: usize = 16 << 20;
+pub(super) const MAX_COLUMNS: usize = 100_000;
+
+/// Whether a spreadsheet would start its row of sums with this.
+pub fn is_total(text: &[u8]) -> bool {
+    const WORDS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
+    let text = text.strip_suffix(b":").unwrap_or(text);
+    WORDS
+        .iter()
+        .any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
+}
 
 /// Where a row starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,9 +35,49 @@ pub(super) struct Record {
     pub bytes: Vec<u8>,
     pub fields: Vec<Range<usize>>,
     pub place: Place,
+    /// What the format found wrong with it.
+    pub fault: Option<String>,
 }
 
 impl Record {
+    /// Nothing but delimiters, as spreadsheets leave behind.
+    pub fn is_empty(&self) -> bool {
+        self.fault.is_none() && self.fields.iter().all(|field| field.is_empty())
+    }
+
+    pub fn set_fields(&mut self, texts: impl Iterator<Item = impl AsRef<str>>) {
+        self.bytes.clear();
+        self.fields.clear();
+        for text in texts {
+            let start = self.bytes.len();
+            self.bytes.extend_from_slice(text.as_ref().as_bytes());
+            self.fields.push(start..self.bytes.len());
+        }
+    }
+
+    /// Makes the fields composed UTF-8. True if one was not UTF-8.
+    pub fn tidy(&mut self) -> bool {
+        let fields = || (0..self.fields.len()).map(|index| self.field(index));
+        let is_tidy = |text| str::from_utf8(text).is_ok_and(unicode_normalization::is_nfc);
+        if fields().all(|text| text.is_ascii() || is_tidy(text)) {
+            return false;
+        }
+        let was_foreign = fields().any(|text| str::from_utf8(text).is_err());
+        let texts: Vec<_> = fields()
+            .map(|text| compose(decode(text)).into_owned())
+            .collect();
+        self.set_fields(texts.iter());
+        was_foreign
+    }
+
+    pub fn wrong_width(&self, expected: usize) -> String {
+        let line = show(self.texts().join(",").as_bytes());
+        format!(
+            "{line} has {} fields where {expected} belong",
+            self.fields.len()
+        )
+    }
+
     pub fn field(&self, index: usize) -> &[u8] {
         &self.bytes[self.fields[index].clone()]
     }

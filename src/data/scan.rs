@@ -10,8 +10,9 @@ use super::data_of;
 use super::files::{self, FileName, Split};
 use super::fingerprint::Fingerprint;
 use super::holdout::Holdout;
-use super::parse::{Labels, Numbering, Value};
+use super::parse::{Labels, Value};
 use super::reader::{BadRows, Row, RowReader};
+use super::spelling::Numbering;
 use crate::job::{FeatureSpec, FeatureType, Job, MAX_CLASSES};
 
 /// A surveyed vocabulary travels to every worker and into the model's folder.

@@ -1,15 +1,16 @@
 //! Reads files that the survey never saw, from start to end, for `eval` and `predict`.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Batch;
 use super::encode::Encoder;
-use super::parse::Labels;
+use super::parse::{ColumnFinder, Labels, Value, show};
 use super::reader::{BadRows, Row, RowReader};
 use super::survey::Survey;
-use super::{data_of, files};
+use super::{data_of, files, idx};
 use crate::job::Job;
 
 /// Batches of a file, a folder or a glob, in order. It ends after its first error.
@@ -24,7 +25,7 @@ pub fn stream(
     batch_size: usize,
 ) -> Result<Stream> {
     let bad_rows = BadRows::allowing(data_of(job)?.max_bad_rows);
-    let found = files::find(job, path)?;
+    let found = files::find(path, idx::applies(job))?;
     ensure!(
         !found.is_empty(),
         "{}; check the path",
@@ -42,6 +43,10 @@ pub fn stream(
         bad_rows,
         empty_rows: 0,
         encoded: Vec::new(),
+        kept_columns: Vec::new(),
+        kept_fields: Vec::new(),
+        kept: Vec::new(),
+        unseen: BTreeMap::new(),
     };
     stream.open_next()?;
     Ok(stream)
@@ -60,14 +65,45 @@ pub struct Stream {
     bad_rows: BadRows,
     empty_rows: u64,
     encoded: Vec<u8>,
+    kept_columns: Vec<String>,
+    /// Where the open file has them.
+    kept_fields: Vec<usize>,
+    kept: Vec<Vec<String>>,
+    /// By feature: how many values its vocabulary lacked, and the first.
+    unseen: BTreeMap<usize, (u64, String)>,
 }
 
 impl Stream {
+    /// Collects these columns' text for [`Self::take_kept`].
+    pub fn keep(&mut self, columns: &[String]) -> Result<()> {
+        self.kept_columns = columns.to_vec();
+        let Some(reader) = &self.reader else {
+            return Ok(());
+        };
+        let mut finder = ColumnFinder::new(&reader.columns);
+        self.kept_fields = columns
+            .iter()
+            .map(|name| finder.field(name, "--keep"))
+            .collect();
+        finder
+            .finish()
+            .with_context(|| reader.path.display().to_string())
+    }
+
+    /// The kept cells of each row of the latest batch. Empty if no column is kept.
+    pub fn take_kept(&mut self) -> Vec<Vec<String>> {
+        std::mem::take(&mut self.kept)
+    }
+
     fn open_next(&mut self) -> Result<()> {
         self.reader = None;
         let Some(path) = self.waiting.pop() else {
             if self.bad_rows.count > 0 {
                 tracing::warn!("bad rows skipped: {}", self.bad_rows.count);
+            }
+            for (&feature, (count, first)) in &self.unseen {
+                let name = &self.job.features[feature].name;
+                tracing::warn!("{name}: {count} value(s) that training never saw, such as {first}");
             }
             return Ok(());
         };
@@ -85,7 +121,7 @@ impl Stream {
             self.image_shape
         );
         self.reader = Some(reader);
-        Ok(())
+        self.keep(&self.kept_columns.clone())
     }
 
     fn next_batch(&mut self) -> Result<Option<Batch>> {
@@ -95,8 +131,19 @@ impl Stream {
         {
             match reader.next_row()? {
                 Row::Good => {
+                    let (record, start) = (&reader.record, self.encoded.len());
                     self.encoder
-                        .encode(&reader.values, &reader.record.bytes, &mut self.encoded)
+                        .encode(&reader.values, &record.bytes, &mut self.encoded);
+                    for (feature, value) in self.encoder.unseen(&self.encoded[start..]) {
+                        if let Value::Bytes(text) = &reader.values[value] {
+                            let first = || (0, show(&record.bytes[text.clone()]));
+                            self.unseen.entry(feature).or_insert_with(first).0 += 1;
+                        }
+                    }
+                    if !self.kept_fields.is_empty() {
+                        let text = |&field| String::from_utf8_lossy(record.field(field)).into();
+                        self.kept.push(self.kept_fields.iter().map(text).collect());
+                    }
                 }
                 Row::Bad(problem) if self.labels => self.bad_rows.skip(&problem)?,
                 Row::Bad(problem) => bail!("{problem}. Fix or remove the row; predict skips none"),

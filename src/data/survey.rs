@@ -11,6 +11,7 @@ use super::files::{FileName, Split};
 use super::parse::show;
 use super::scan::{self, CHANGED_ADVICE, Column, FileSurvey, SurveyedFile};
 use super::schema::Schema;
+use super::spelling::Names;
 use crate::job::{DataSpec, Job, LabelType, suggest};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -156,7 +157,7 @@ fn check_rows(data: &DataSpec, parts: &[FileSurvey]) -> Result<()> {
             patterns.join(", ")
         );
     }
-    if let Some(holdout) = data.holdout {
+    if let Some(holdout) = data.held_out_share() {
         let mut held_out = parts.iter().flat_map(|part| &part.file.held_out);
         ensure!(
             held_out.any(|blocks| blocks.rows > 0),
@@ -219,8 +220,10 @@ fn merge_classes(data: &DataSpec, parts: &[FileSurvey]) -> Result<Vec<String>> {
         "every training row has the label {:?}; add rows of another class, or list the classes in data.label.classes",
         classes.concat()
     );
+    let known = Names::new(&classes);
     for part in parts_of(parts, Split::Eval) {
-        if let Some((class, line)) = part.classes.iter().find(|(class, _)| !seen.contains(class)) {
+        let is_new = |(class, _): &&(String, u64)| known.find(class.as_bytes()).is_none();
+        if let Some((class, line)) = part.classes.iter().find(is_new) {
             bail!(
                 "{}, line {line}: the label {} is in no training file ({}). Fix it, or see data.label.strip_suffix and data.label.classes",
                 part.file.name.name,

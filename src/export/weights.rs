@@ -48,7 +48,7 @@ impl Export<'_> {
     }
 
     fn description(&self) -> Value {
-        let head = |head: &Head| json!({"input": self.graph.nodes[head.node].name, "classes": head.classes()});
+        let head = |head: &Head| json!({"input": self.graph.nodes[head.node].name, "classes": head.classes(), "mean": head.mean, "deviation": head.deviation});
         json!({
             "format": DESCRIPTION_FORMAT,
             "missing": self.missing,

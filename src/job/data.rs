@@ -1,6 +1,7 @@
 //! The job's `data` section: where the rows lie and how they are written.
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -10,17 +11,20 @@ use super::features::{first_repeat, texts};
 /// Class numbers travel as `f32`, and the head has one output for each.
 pub const MAX_CLASSES: usize = 10_000;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DataSpec {
+    /// A file, a folder, a glob, or a list of them.
     #[serde(deserialize_with = "paths")]
+    #[schemars(with = "Paths")]
     pub train: Vec<String>,
     #[serde(default, deserialize_with = "paths")]
+    #[schemars(with = "Option<Paths>")]
     pub eval: Vec<String>,
-    /// The share of the training rows that stands in for `eval`.
+    /// The share of the training rows that stands in for `eval` when that is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holdout: Option<f64>,
-    /// Left out: IDX with an image feature, else TSV or CSV by each file's extension.
+    /// Left out: IDX with an image feature, else by each file's content.
     pub format: Option<Format>,
     pub delimiter: Option<char>,
     #[serde(default = "yes")]
@@ -30,8 +34,14 @@ pub struct DataSpec {
     /// Names for files that have no header line.
     pub columns: Option<Vec<String>>,
     /// The spellings of a missing value, besides the empty field.
-    #[serde(default)]
+    #[serde(default = "usual_missing")]
     pub missing: Vec<String>,
+    /// Left out: the point, unless a file's first numbers prove the comma.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decimal: Option<DecimalMark>,
+    /// Signs such as `$` or `%` that are dropped from either end of a number.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub units: Vec<String>,
     pub label: LabelSpec,
     /// A column of numbers: how much each row counts in the loss and the metrics.
     pub weight: Option<String>,
@@ -39,15 +49,41 @@ pub struct DataSpec {
     pub max_bad_rows: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Csv,
     Tsv,
+    Jsonl,
     Idx,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DecimalMark {
+    #[default]
+    #[serde(rename = ".")]
+    Point,
+    #[serde(rename = ",")]
+    Comma,
+}
+
+impl DecimalMark {
+    pub fn as_char(self) -> char {
+        match self {
+            Self::Point => '.',
+            Self::Comma => ',',
+        }
+    }
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::Point => Self::Comma,
+            Self::Comma => Self::Point,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = r#"an object such as {"column": "income", "type": "class"}"#
@@ -59,16 +95,24 @@ pub struct LabelSpec {
     pub kind: LabelType,
     /// Left out: the training files' values, sorted.
     #[serde(default, deserialize_with = "texts")]
+    #[schemars(with = "Option<Vec<Value>>")]
     pub classes: Option<Vec<String>>,
     /// Dropped from the end of a label that has it.
     pub strip_suffix: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LabelType {
     Class,
     Number,
+}
+
+pub fn usual_missing() -> Vec<String> {
+    let spellings = [
+        "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL",
+    ];
+    spellings.map(String::from).to_vec()
 }
 
 fn yes() -> bool {
@@ -77,6 +121,19 @@ fn yes() -> bool {
 
 fn default_label_column() -> String {
     "label".into()
+}
+
+/// What [`paths`] accepts, for the schema.
+struct Paths;
+
+impl JsonSchema for Paths {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Paths".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"type": ["string", "array"], "items": {"type": "string"}})
+    }
 }
 
 fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
@@ -95,6 +152,11 @@ fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::E
 }
 
 impl DataSpec {
+    /// `holdout`, unless files are named for the evaluation.
+    pub fn held_out_share(&self) -> Option<f64> {
+        self.holdout.filter(|_| self.eval.is_empty())
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         ensure!(
             !self.train.is_empty(),
@@ -104,10 +166,6 @@ impl DataSpec {
             ensure!(
                 (0.0001..=0.5).contains(&holdout),
                 "data.holdout is {holdout}; use a share from 0.0001 to 0.5, such as 0.2"
-            );
-            ensure!(
-                self.eval.is_empty(),
-                "data.holdout and data.eval both name the rows to evaluate; remove one, as with --set data.holdout=null"
             );
         }
         for (key, mark) in [("delimiter", self.delimiter), ("comment", self.comment)] {

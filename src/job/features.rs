@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -13,7 +14,7 @@ use super::data::{DataSpec, Format};
 pub const MAX_IDS: u64 = i64::MAX as u64;
 
 /// One flat struct, not an enum, so that an error can name the key inside a feature.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FeatureSpec {
     pub name: String,
@@ -28,6 +29,15 @@ pub struct FeatureSpec {
     /// Left out: true.
     #[serde(alias = "standardise", skip_serializing_if = "Option::is_none")]
     pub standardize: Option<bool>,
+    /// Takes the number's sign times ln(1 + its size) first, which tames a long tail.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<bool>,
+    /// The column holds dates in this format, such as `%Y-%m-%d`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub date: Option<String>,
+    /// The number that is taken from a date. Left out: `days`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<DatePart>,
     /// The number that stands in for a missing one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default: Option<f64>,
@@ -35,6 +45,7 @@ pub struct FeatureSpec {
     pub boundaries: Option<Vec<f64>>,
     /// Left out: the training files' values, sorted.
     #[serde(default, deserialize_with = "texts")]
+    #[schemars(with = "Option<Vec<Value>>")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<Vec<String>>,
     /// Ids lie below this. Left out: any id of 63 bits.
@@ -45,7 +56,7 @@ pub struct FeatureSpec {
     pub of: Option<Vec<String>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FeatureType {
     Numeric,
@@ -58,13 +69,40 @@ pub enum FeatureType {
     Image,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DatePart {
+    /// Since 1970, with the time as a fraction.
+    #[default]
+    Days,
+    /// 1 to 12.
+    Month,
+    /// 0 for Monday to 6.
+    Weekday,
+    Hour,
+}
+
+/// What `"log": true` makes of a number.
+pub fn signed_log(number: f64) -> f64 {
+    libm::log1p(number.abs()).copysign(number)
+}
+
 impl FeatureType {
     fn keys(self) -> &'static [&'static str] {
         match self {
-            Self::Numeric => &["column", "columns", "standardize", "default"],
-            Self::Bucketized => &["column", "boundaries", "default"],
+            Self::Numeric => &[
+                "column",
+                "columns",
+                "standardize",
+                "log",
+                "default",
+                "date",
+                "part",
+            ],
+            Self::Bucketized => &["column", "boundaries", "default", "date", "part"],
             Self::Vocabulary => &["column", "values"],
-            Self::Identity | Self::Hashed => &["column", "size"],
+            Self::Identity => &["column", "size", "date", "part"],
+            Self::Hashed => &["column", "size"],
             Self::Crossed => &["of", "size"],
             Self::Image => &[],
         }
@@ -85,13 +123,28 @@ impl FeatureSpec {
         }
     }
 
-    fn validate(&self, earlier: &[FeatureSpec], data: &DataSpec) -> Result<()> {
+    pub fn reads_numbers(&self) -> bool {
+        matches!(self.kind, FeatureType::Numeric | FeatureType::Bucketized) && self.date.is_none()
+    }
+
+    pub fn transformed(&self, number: f64) -> f64 {
+        match self.log {
+            Some(true) => signed_log(number),
+            _ => number,
+        }
+    }
+
+    pub(super) fn validate(&self, earlier: &[FeatureSpec], data: &DataSpec) -> Result<()> {
         let key = format!("features.{}", self.name);
         self.check_keys(&key)?;
+        self.check_date(&key)?;
+        let declared: BTreeSet<_> = data.columns.iter().flatten().collect();
         for column in self.sources() {
-            data.check_column(&format!("{key}.column"), column)?;
+            if !declared.contains(column) {
+                data.check_column(&format!("{key}.column"), column)?;
+            }
             ensure!(
-                *column != data.label.column,
+                column.to_lowercase() != data.label.column.to_lowercase(),
                 "{key} reads {column:?}, which is the label; remove the feature"
             );
         }
@@ -138,6 +191,33 @@ impl FeatureSpec {
         ensure!(
             self.column.is_none() || self.columns.is_none(),
             "{key} has both column and columns; keep one"
+        );
+        Ok(())
+    }
+
+    fn check_date(&self, key: &str) -> Result<()> {
+        let Some(format) = &self.date else {
+            ensure!(
+                self.part.is_none(),
+                "{key}.part needs {key}.date, such as \"%Y-%m-%d\""
+            );
+            return Ok(());
+        };
+        ensure!(
+            format.contains('%') && chrono::format::StrftimeItems::new(format).parse().is_ok(),
+            "{key}.date is {format:?}; use a format such as \"%Y-%m-%d\" or \"%d/%m/%Y\""
+        );
+        ensure!(self.log.is_none(), "{key} has both date and log; keep one");
+        let (least, part) = match self.part.unwrap_or_default() {
+            _ if self.kind != FeatureType::Identity => return Ok(()),
+            DatePart::Days => bail!("{key}.part must be month, weekday or hour for this type"),
+            DatePart::Month => (13, "month"),
+            DatePart::Weekday => (7, "weekday"),
+            DatePart::Hour => (24, "hour"),
+        };
+        ensure!(
+            self.size.is_none_or(|size| size >= least),
+            "{key}.size is too small for the {part}; use {least}"
         );
         Ok(())
     }

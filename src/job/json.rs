@@ -31,6 +31,26 @@ pub(super) fn parse(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str(text).map(|Strict(value)| value)
 }
 
+/// Names the habits that JSON does not allow, which the parser only locates.
+pub(super) fn explain_syntax(text: &str, error: &serde_json::Error) -> anyhow::Error {
+    let line = text
+        .lines()
+        .nth(error.line().saturating_sub(1))
+        .unwrap_or_default();
+    let rest = line
+        .get(error.column().saturating_sub(1)..)
+        .unwrap_or_default();
+    let cause = match rest.chars().next() {
+        _ if text.trim().is_empty() => "; the file is empty",
+        Some('/' | '#') => "; JSON has no comments",
+        Some('`') => "; remove the code fence",
+        Some('\'' | '“' | '”' | '‘') => "; use straight double quotes",
+        Some('\u{a0}') => "; that is a no-break space",
+        _ => "",
+    };
+    anyhow!("not valid JSON: {error}{cause}")
+}
+
 struct Strict(Value);
 
 impl<'de> Deserialize<'de> for Strict {

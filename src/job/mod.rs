@@ -1,5 +1,6 @@
 //! The job file: its keys and their ranges.
 
+mod audit;
 mod compare;
 mod data;
 mod evaluate;
@@ -7,6 +8,8 @@ mod features;
 mod json;
 mod model;
 mod optimizer;
+#[cfg(test)]
+mod properties;
 mod ranges;
 mod schedule;
 mod set;
@@ -19,12 +22,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use data::{DataSpec, Format, LabelType, MAX_CLASSES};
+pub use audit::audit;
+pub use data::{DataSpec, DecimalMark, Format, LabelType, MAX_CLASSES, usual_missing};
 pub use evaluate::{EvaluateSpec, Metric};
-pub use features::{FeatureSpec, FeatureType, MAX_IDS};
+pub use features::{DatePart, FeatureSpec, FeatureType, MAX_IDS, signed_log};
 pub use json::suggest;
 pub use model::{
     Activation, Combiner, HeadKind, HeadSpec, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH,
@@ -36,9 +41,11 @@ pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum
 
 /// Room for large vocabularies, but not for a data file given by mistake.
 const MAX_FILE_BYTES: u64 = 64 << 20;
+/// Tells an editor where the JSON Schema is.
+const SCHEMA_KEY: &str = "$schema";
 
 /// Everything that defines a training run. It is the same on every machine.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Job {
     #[serde(default)]
@@ -71,22 +78,24 @@ pub struct LoadedJob {
 
 /// Reads a job file and applies the `--set` flags to it.
 pub fn load(config: &Path, sets: &[String]) -> Result<LoadedJob> {
-    let read = || {
-        let mut bytes = Vec::new();
-        File::open(config)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .context("cannot read it; check --config")?;
-        ensure!(
-            bytes.len() as u64 <= MAX_FILE_BYTES,
-            "it is larger than {} MiB; --config takes the job, not the data",
-            MAX_FILE_BYTES >> 20
-        );
-        Job::build(parse(&json::decode(&bytes)?)?, sets)
-    };
+    let read = || Job::build(read_file(config)?, sets);
     let job = read().with_context(|| format!("job file {}", config.display()))?;
     let mut data_root = std::path::absolute(config).context("no working directory")?;
     data_root.pop();
     Ok(LoadedJob { job, data_root })
+}
+
+fn read_file(config: &Path) -> Result<Value> {
+    let mut bytes = Vec::new();
+    File::open(config)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .context("cannot read it; check --config")?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "it is larger than {} MiB; --config takes the job, not the data",
+        MAX_FILE_BYTES >> 20
+    );
+    parse(&json::decode(&bytes)?)
 }
 
 /// The timeouts of a process that has `--set` flags but no job file. Other keys are the leader's.
@@ -106,8 +115,12 @@ pub fn timeouts(sets: &[String]) -> Result<TimeoutSpec> {
 }
 
 fn parse(text: &str) -> Result<Value> {
-    let value = json::parse(text.trim_start_matches('\u{feff}')).context("not valid JSON")?;
-    ensure!(value.is_object(), "a job is a JSON object, in braces");
+    let text = text.trim_start_matches('\u{feff}');
+    let mut value = json::parse(text).map_err(|error| json::explain_syntax(text, &error))?;
+    let keys = value
+        .as_object_mut()
+        .context("a job is a JSON object, in braces")?;
+    keys.shift_remove(SCHEMA_KEY);
     Ok(value)
 }
 
@@ -115,6 +128,17 @@ impl Job {
     #[cfg(test)]
     pub fn from_json(text: &str) -> Result<Job> {
         Self::build(parse(text)?, &[])
+    }
+
+    pub fn from_value(value: Value) -> Result<Job> {
+        Self::build(value, &[])
+    }
+
+    /// Made from the same types that read a job, so it cannot fall behind them.
+    pub fn json_schema() -> Value {
+        let mut schema = schemars::schema_for!(Job).to_value();
+        schema["properties"][SCHEMA_KEY] = serde_json::json!({"type": "string"});
+        schema
     }
 
     pub fn with_sets(&self, sets: &[String]) -> Result<Job> {

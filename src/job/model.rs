@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The most values that one row of a layer may hold.
 pub const MAX_LAYER_WIDTH: usize = 1 << 24;
 const MAX_EMBEDDING_DIM: usize = 4096;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ModelSpec {
     /// Left out: `mlp`, unless `layers` is given.
@@ -38,7 +39,7 @@ pub struct ModelSpec {
     pub watch: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Preset {
     Linear,
@@ -46,7 +47,7 @@ pub enum Preset {
     WideAndDeep,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     Linear,
@@ -56,7 +57,7 @@ pub enum Activation {
 }
 
 /// One layer. Which of the optional keys apply depends on `type`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LayerSpec {
     pub name: String,
@@ -74,7 +75,7 @@ pub struct LayerSpec {
     pub init: Option<InitSpec>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum LayerKind {
     Variable,
@@ -91,14 +92,14 @@ pub enum LayerKind {
 }
 
 /// How an embedding joins the vectors of a row that has several ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Combiner {
     Sum,
     Mean,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum InitSpec {
     Zeros,
@@ -111,7 +112,7 @@ pub enum InitSpec {
     TruncatedNormal(f32),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct HeadSpec {
     /// Left out: what the label calls for.
@@ -122,11 +123,14 @@ pub struct HeadSpec {
     pub loss: Option<RegressionLoss>,
     /// A constant to regress on, in place of the label.
     pub target: Option<f32>,
+    /// The layer predicts (label − `mean`) / `deviation`, and the loss is in those units.
+    pub mean: Option<f32>,
+    pub deviation: Option<f32>,
     /// This head's factor in the total loss.
     pub weight: Option<f32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HeadKind {
     Regression,
@@ -134,7 +138,7 @@ pub enum HeadKind {
     MultiClass,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RegressionLoss {
     SquaredError,
@@ -319,6 +323,8 @@ impl HeadSpec {
             let given = [
                 ("loss", self.loss.is_some()),
                 ("target", self.target.is_some()),
+                ("mean", self.mean.is_some()),
+                ("deviation", self.deviation.is_some()),
             ];
             refuse_other_keys(key, "a head that predicts classes", &given, &[])?;
         }
@@ -328,6 +334,11 @@ impl HeadSpec {
                 "{key}.target is {target}; use a number that fits 32 bits"
             );
         }
+        let (mean, deviation) = (self.mean.unwrap_or(0.0), self.deviation.unwrap_or(1.0));
+        ensure!(
+            mean.is_finite() && deviation.is_normal() && deviation > 0.0,
+            "{key} has mean {mean} and deviation {deviation}; use finite numbers, the second above 0"
+        );
         if let Some(weight) = self.weight {
             ensure!(
                 weight >= 0.0 && weight.is_finite(),

@@ -1,12 +1,13 @@
 //! The job's `optimizer` section. See `docs/models.md`.
 
 use anyhow::{Result, anyhow, bail, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::model::refuse_other_keys;
 use super::schedule::ScheduleSpec;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OptimizerKind {
     Sgd,
@@ -20,7 +21,7 @@ pub enum OptimizerKind {
 }
 
 /// The whole section, or one of its groups. Which settings apply depends on `type`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct OptimizerSpec {
     /// Left out: Adam. A group without it takes the section's type and settings.

@@ -1,11 +1,12 @@
 //! `optimizer.schedule`: how the learning rate changes with the step. See `docs/models.md`.
 
 use anyhow::{Result, ensure};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::model::refuse_other_keys;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ScheduleKind {
     #[default]
@@ -16,7 +17,7 @@ pub enum ScheduleKind {
 }
 
 /// It yields a factor on the learning rate. Which keys apply depends on `type`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ScheduleSpec {
     #[serde(rename = "type")]

@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 
 use super::json;
 
+/// Far deeper than any key, and far from overflowing the stack.
+const MAX_STEPS: usize = 32;
+
 /// Applies each `KEY=VALUE` in turn. `null` removes a key, which brings back its default.
 pub(super) fn apply(job: &mut Value, sets: &[String]) -> Result<()> {
     for set in sets {
@@ -19,6 +22,10 @@ fn apply_one(job: &mut Value, set: &str) -> Result<()> {
         .context("write KEY=VALUE, such as train.epochs=3")?;
     let key = key.trim().replace('[', ".").replace(']', "");
     let steps: Vec<&str> = key.split('.').collect();
+    ensure!(
+        steps.len() <= MAX_STEPS,
+        "the key has more than {MAX_STEPS} parts"
+    );
     ensure!(
         steps.iter().all(|step| !step.is_empty()),
         "the key is incomplete; write it like train.epochs"

@@ -23,6 +23,9 @@ pub struct Head {
     pub node: usize,
     /// The values that it reads for each row.
     pub width: usize,
+    /// A regression predicts `mean` plus `deviation` times its values.
+    pub mean: f32,
+    pub deviation: f32,
     weight: f32,
     task: Task,
 }
@@ -53,6 +56,7 @@ pub fn outputs_for(spec: &HeadSpec, schema: &Schema) -> usize {
 
 fn kind_of(spec: &HeadSpec, schema: &Schema, width: usize) -> HeadKind {
     spec.kind.unwrap_or(match &schema.label {
+        _ if spec.mean.or(spec.deviation).is_some() => HeadKind::Regression,
         _ if spec.loss.is_some() || spec.target.is_some() => HeadKind::Regression,
         Some(LabelSchema::Classes(classes)) if classes.len() == 2 && width != 2 => HeadKind::Binary,
         Some(LabelSchema::Classes(_)) => HeadKind::MultiClass,
@@ -155,9 +159,15 @@ impl Head {
         Ok(Self {
             node: index,
             width,
+            mean: spec.mean.unwrap_or(0.0),
+            deviation: spec.deviation.unwrap_or(1.0),
             weight: spec.weight.unwrap_or(1.0),
             task,
         })
+    }
+
+    fn scaled(&self, target: f32) -> f32 {
+        (target - self.mean) / self.deviation
     }
 
     /// Their names by number, or none for a regression.
@@ -196,7 +206,10 @@ impl Head {
             };
             let loss = match &self.task {
                 Task::Regression(loss, target) => {
-                    let (target, share) = (target.of_row(batch, row), (self.width as f32).recip());
+                    let (target, share) = (
+                        self.scaled(target.of_row(batch, row)),
+                        (self.width as f32).recip(),
+                    );
                     add(&|at| regression_slope(*loss, outputs[at] - target) * share);
                     mean_error(*loss, outputs, target)
                 }
@@ -226,8 +239,9 @@ impl Head {
             Task::Binary(classes) | Task::MultiClass(classes) => classes.len(),
             Task::Regression(_, target) => {
                 let squared = |(row, outputs)| {
-                    let target = target.of_row(batch, row);
-                    weight(row) * mean_error(RegressionLoss::SquaredError, outputs, target)
+                    let target = self.scaled(target.of_row(batch, row));
+                    let error = mean_error(RegressionLoss::SquaredError, outputs, target);
+                    weight(row) * error * f64::from(self.deviation).powi(2)
                 };
                 tally.squared_error = rows.map(squared).sum();
                 return;
@@ -276,7 +290,11 @@ impl Head {
     /// Appends one row's cells.
     pub fn predict(&self, outputs: &[f32], cells: &mut Vec<String>) {
         match &self.task {
-            Task::Regression(..) => cells.extend(outputs.iter().map(|&output| cell(output))),
+            Task::Regression(..) => cells.extend(
+                outputs
+                    .iter()
+                    .map(|&output| cell(output * self.deviation + self.mean)),
+            ),
             Task::Binary(classes) => {
                 cells.extend([
                     classes[class_of(outputs)].clone(),

@@ -82,6 +82,7 @@ fn check_table(label: Value, model: Value) {
         "features": [
             {"name": "numbers", "type": "numeric", "columns": ["price", "time", "code", "size"]},
             {"name": "raw", "type": "numeric", "column": "price", "standardize": false, "default": 2},
+            {"name": "logs", "type": "numeric", "columns": ["price", "size"], "log": true, "default": -3},
             {"name": "band", "type": "bucketized", "column": "price", "boundaries": [0.1, 0.7, 1.3]},
             {"name": "filled", "type": "bucketized", "column": "price", "boundaries": [0.9], "default": 1},
             {"name": "city", "type": "vocabulary"},
@@ -114,6 +115,23 @@ fn census() {
 }
 
 #[test]
+#[ignore = "needs onnxruntime"]
+fn the_job_that_init_writes() {
+    let folder = Folder::new();
+    let job = folder
+        .gradwell("init data/adult.data.gz --label 15")
+        .exits(0)
+        .stdout();
+    folder.write("job.json", job);
+    check_export(
+        &folder,
+        "job.json",
+        "--set train.epochs=1",
+        "data/adult.data.gz",
+    );
+}
+
+#[test]
 #[ignore = "needs onnxruntime and Debian's dataset-fashion-mnist"]
 fn images() {
     let images = "/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz";
@@ -133,7 +151,7 @@ fn several_classes_with_missing_and_unseen_values() {
 fn regression() {
     check_table(
         json!({"column": "amount", "type": "number"}),
-        json!({"preset": "linear"}),
+        json!({"preset": "linear", "heads": [{"mean": 1.2, "deviation": 0.6}]}),
     );
 }
 
@@ -169,12 +187,16 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
         "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},
         "features": [{"name": "prediction", "type": "numeric"}],
     });
+    let mut dated = named_like_the_output.clone();
+    dated["features"] = json!([{"name": "day", "type": "numeric", "date": "%Y-%m-%d"}]);
     for (job, reason) in [
+        ("dated.json", "\"day\" reads dates"),
         ("job.json", "the column \"prediction\""),
         ("configs/toy.json", "without data"),
     ] {
         let folder = Folder::new();
-        folder.write("rows.csv", "prediction,y\n1,2\n3,4\n");
+        folder.write("rows.csv", "prediction,day,y\n1,2024-01-31,2\n3,,4\n");
+        folder.write("dated.json", dated.to_string());
         folder.write("job.json", named_like_the_output.to_string());
         folder
             .gradwell(&format!(

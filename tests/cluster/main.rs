@@ -8,6 +8,7 @@ mod launch;
 mod modes;
 mod monitored_loop;
 mod monitoring;
+mod newcomer;
 mod optimizers;
 mod roles;
 mod showcase;

@@ -101,6 +101,7 @@ impl Saved {
         predict::Args {
             model_dir: self.path("model"),
             data: self.file("new.csv", text),
+            keep: Vec::new(),
         }
     }
 

@@ -7,13 +7,16 @@ use serde::Serialize;
 
 use super::{Encoder, IdRule, Scaling, Transform};
 use crate::data::Survey;
-use crate::job::{FeatureSpec, FeatureType, Job};
+use crate::job::{DatePart, FeatureSpec, FeatureType, Job};
 
 #[derive(Debug, Serialize)]
 pub struct Recipe {
     pub name: String,
     #[serde(flatten)]
     pub encoding: Encoding,
+    /// The format of the column's dates, and the number that is taken from each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub date: Option<(String, DatePart)>,
 }
 
 #[derive(Debug, Serialize)]
@@ -54,6 +57,8 @@ pub enum Encoding {
 #[derive(Debug, Serialize)]
 pub struct ScaledColumn {
     pub column: String,
+    /// x is the number's sign times ln(1 + its size).
+    pub log: bool,
     pub mean: f64,
     pub deviation: f64,
     /// Stands in for a missing x.
@@ -69,6 +74,7 @@ pub fn recipes(job: &Job, survey: &Survey) -> Result<Vec<Recipe>> {
     let features = job.features.iter().zip(&encoder.features);
     let recipes = features.map(|(spec, feature)| Recipe {
         name: spec.name.clone(),
+        date: (spec.date.clone()).map(|format| (format, spec.part.unwrap_or_default())),
         encoding: encoding(spec, &feature.transform, survey),
     });
     Ok(recipes.collect())
@@ -95,6 +101,7 @@ fn encoding(spec: &FeatureSpec, transform: &Transform, survey: &Survey) -> Encod
                 },
             ): (&String, _)| ScaledColumn {
                 column: column.clone(),
+                log: spec.log == Some(true),
                 mean,
                 deviation,
                 default,
@@ -116,8 +123,8 @@ fn encoding(spec: &FeatureSpec, transform: &Transform, survey: &Survey) -> Encod
             default: *default,
         },
         Transform::Id(IdRule::Vocabulary(ids)) => {
-            let mut values = vec![String::new(); ids.len()];
-            for (value, &id) in ids {
+            let mut values = vec![String::new(); ids.exact.len()];
+            for (value, &id) in &ids.exact {
                 values[id as usize] = String::from_utf8_lossy(value).into();
             }
             Encoding::Vocabulary { column, values }

@@ -90,10 +90,10 @@ fn a_class_that_only_the_evaluation_has_is_refused() {
     let fixture = Fixture::new(&[])
         .paths(&["train"], &["eval"])
         .file("train", "x,city,y\n1,a,no\n1,a,yes\n")
-        .file("eval", "x,city,y\n1,a,no\n1,a,yes.\n");
+        .file("eval", "x,city,y\n1,a,no\n1,a,yes!\n");
     assert_fails(
         fixture.survey(),
-        "eval, line 3: the label \"yes.\" is in no training file",
+        "eval, line 3: the label \"yes!\" is in no training file",
     );
 }
 

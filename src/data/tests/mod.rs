@@ -5,6 +5,7 @@ mod features;
 mod holdout;
 mod images;
 mod published;
+mod saved;
 mod text;
 
 use std::fs;

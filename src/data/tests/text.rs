@@ -95,11 +95,10 @@ fn a_bad_row_gives_its_line_column_and_value() {
 fn what_cannot_be_read_names_its_cause() {
     let cut = gzip(CLEAN);
     let cases: &[(&[u8], &str)] = &[
-        (b"x,city,y\nnan,a,no\n", "data.missing"),
+        (b"x,city,y\ninf,a,no\n", "data.missing"),
         (b"x,city,y\n1e39,a,no\n", "too large"),
         (b"x,city,y\n1,a,\n", "needs its label"),
         (b"x,city,y\n1,a,b,no\n", "4 fields where 3 belong"),
-        (b"x,city,y\n1,Z\xfcrich,no\n", "not UTF-8"),
         (
             b"x,city,y\n1,a,no\nx,city,y\n",
             "line 3: the header line appears again",
@@ -112,9 +111,9 @@ fn what_cannot_be_read_names_its_cause() {
             b"x,city,y\n1,\"a,no\n2,\"b,yes\n",
             "line 2 has a stray quote",
         ),
-        (b"x;city;y\n1;a;no\n", "set data.delimiter"),
+        (b"x:city:y\n1:a:no\n", "set data.delimiter"),
         (b"1,a,no\n", "name its columns in data.columns"),
-        (b"x,City,y\n", "did you mean \"City\"?"),
+        (b"x,cty,y\n", "did you mean \"cty\"?"),
         (b"x,city,x,y\n", "two columns are named \"x\""),
         (b"x,city,y\n", "no rows"),
         (
@@ -135,14 +134,14 @@ fn what_cannot_be_read_names_its_cause() {
 fn bad_rows_are_counted_over_all_files() {
     let allowing = |set| {
         Fixture::new(&[set])
-            .file("train/a", "x,city,y\n1,a,no\n?,never,maybe\n")
+            .file("train/a", "x,city,y\n1,a,no\n!,never,maybe\n")
             .file("train/b", "x,city,y\nshort\n2,b,yes\n")
     };
     assert_fails(allowing("data.max_bad_rows=1").survey(), "2 bad rows");
     let fixture = allowing("data.max_bad_rows=2");
     assert_eq!(fixture.survey().unwrap().bad_rows(), 2);
     assert_eq!(ids(&fixture.rows(), 1), [Some(0), Some(1)]);
-    let new = "x,city,y\n?,a,no\n3,a,no\n";
+    let new = "x,city,y\n!,a,no\n3,a,no\n";
     assert_eq!(fixture.stream(new, true).unwrap()[0].rows, 1);
     assert_fails(fixture.stream(new, false), "predict skips none");
 }

@@ -86,10 +86,16 @@ fn or_default(onnx: &Builder, numbers: Value, default: f64) -> Value {
 fn scale(onnx: &Builder, numbers: Value, scaled: &ScaledColumn) -> Value {
     let &ScaledColumn {
         column: _,
+        log,
         mean,
         deviation,
         default,
     } = scaled;
+    let numbers = if log {
+        signed_log(onnx, numbers)
+    } else {
+        numbers
+    };
     let centred = onnx.by("Sub", or_default(onnx, numbers, default), mean);
     let floats = onnx.cast(onnx.by("Div", centred, deviation), DataType::Float);
     let finite = onnx.op(
@@ -97,6 +103,16 @@ fn scale(onnx: &Builder, numbers: Value, scaled: &ScaledColumn) -> Value {
         &[floats, onnx.scalar(f32::MIN), onnx.scalar(f32::MAX)],
     );
     onnx.reshape_rows(finite, &[1])
+}
+
+/// In floats, for which every runtime has `Log`. NaN stays NaN.
+fn signed_log(onnx: &Builder, numbers: Value) -> Value {
+    let floats = onnx.cast(numbers, DataType::Float);
+    let size = onnx.op("Log", &[onnx.by("Add", onnx.op("Abs", &[floats]), 1f32)]);
+    onnx.cast(
+        onnx.op("Mul", &[onnx.op("Sign", &[floats]), size]),
+        DataType::Double,
+    )
 }
 
 /// Counts the boundaries that each number has reached.

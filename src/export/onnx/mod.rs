@@ -23,6 +23,12 @@ impl Export<'_> {
             !self.features.is_empty(),
             "this model was trained without data, so an ONNX graph would have no inputs; use --format safetensors"
         );
+        if let Some(feature) = self.features.iter().find(|feature| feature.date.is_some()) {
+            anyhow::bail!(
+                "the feature {:?} reads dates, which ONNX cannot parse; give the column as a number and train again, or use --format safetensors",
+                feature.name
+            );
+        }
         let onnx = Builder::default();
         let columns = Columns::new(&onnx, &self.features, self.missing);
         ensure!(
@@ -135,6 +141,7 @@ fn add_outputs(onnx: &Builder, head: &Head, values: Value, prefix: &str) {
     let values = onnx.reshape_rows(values, shape);
     let prediction = format!("{prefix}{PREDICTION}");
     let Some(classes) = head.classes() else {
+        let values = onnx.by("Add", onnx.by("Mul", values, head.deviation), head.mean);
         return onnx.output(&prediction, values, DataType::Float, shape);
     };
     let (class, name, probabilities) = if head.width == 1 {

@@ -1,0 +1,85 @@
+//! Asks each listed process whether it is there and shares our secret.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Report;
+use crate::cli::flags::ProcessFlags;
+use crate::cluster::Cluster;
+use crate::rpc::{NetEvent, Network, Secret};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+enum Answer {
+    Yes,
+    Denied,
+    No(String),
+}
+
+pub fn check(cluster: &Cluster, flags: &ProcessFlags, report: &mut Report) {
+    let listed = cluster
+        .members
+        .iter()
+        .map(|(member, address)| (member.to_string(), address));
+    let joined = cluster
+        .join
+        .iter()
+        .map(|address| ("the job to join".to_owned(), address));
+    let (names, addresses): (Vec<_>, Vec<_>) = listed.chain(joined).unzip();
+    if names.is_empty() {
+        return report
+            .lines
+            .push("cluster: none, so one process does everything".into());
+    }
+    let Some(mut answers) = report.note(ask(&addresses, flags)) else {
+        return;
+    };
+    report
+        .lines
+        .push(format!("cluster: {} processes", names.len()));
+    for (index, (name, address)) in names.iter().zip(addresses).enumerate() {
+        let answer = match answers.remove(&index) {
+            Some(Answer::Yes) => "answers".into(),
+            Some(Answer::No(reason)) => format!("does not answer ({reason})"),
+            None => format!("does not answer within {PATIENCE:?}"),
+            Some(Answer::Denied) => {
+                report.problems.push(format!(
+                    "{name} at {address} refuses our secret; give every process the same GRADWELL_TOKEN"
+                ));
+                "answers, but refuses our secret".into()
+            }
+        };
+        report.lines.push(format!("  {name} at {address} {answer}"));
+    }
+}
+
+fn ask(addresses: &[&String], flags: &ProcessFlags) -> Result<BTreeMap<usize, Answer>> {
+    let secret = Secret::load(flags.token_file.as_deref())?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let mut answers = BTreeMap::new();
+    runtime.block_on(async {
+        let (network, mut events) = Network::new(secret, flags.insecure);
+        for (index, address) in addresses.iter().enumerate() {
+            network.dial(2 * index as u64, address);
+        }
+        let deadline = tokio::time::Instant::now() + PATIENCE;
+        while answers.len() < addresses.len()
+            && let Ok(Some(event)) = tokio::time::timeout_at(deadline, events.recv()).await
+        {
+            let (link, answer) = match event {
+                NetEvent::Opened { link } => (link, Answer::Yes),
+                NetEvent::Denied { link } => (link, Answer::Denied),
+                NetEvent::Closed { link, reason } => (link, Answer::No(reason)),
+                _ => continue,
+            };
+            answers.entry(link as usize / 2).or_insert(answer);
+        }
+    });
+    // A name lookup that hangs must not keep the process.
+    runtime.shutdown_background();
+    Ok(answers)
+}

@@ -1,0 +1,108 @@
+//! JSON Lines: an object on each line, whose keys are the columns.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader, Read};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use serde_json::{Map, Value};
+
+use super::record::{MAX_RECORD_BYTES, Place, Record};
+use super::spelling::{compose, decode};
+use super::unpack::Bytes;
+
+/// The field that each key fills. Other keys are passed over.
+pub(super) type Keys = Arc<BTreeMap<String, usize>>;
+
+pub(super) struct JsonReader {
+    input: BufReader<Bytes>,
+    keys: Keys,
+    place: Place,
+    line: Vec<u8>,
+}
+
+impl JsonReader {
+    pub fn new(input: Bytes, keys: Keys, place: Place) -> Self {
+        Self {
+            input: BufReader::new(input),
+            keys,
+            place,
+            line: Vec::new(),
+        }
+    }
+
+    /// False at the end. An absent key and `null` give an empty field.
+    pub fn read(&mut self, record: &mut Record) -> Result<bool> {
+        loop {
+            self.line.clear();
+            let mut input = (&mut self.input).take(MAX_RECORD_BYTES as u64 + 1);
+            let length = input.read_until(b'\n', &mut self.line)?;
+            ensure!(
+                length <= MAX_RECORD_BYTES,
+                "line {} is longer than {} MiB; put each object on a line of its own",
+                self.place.line,
+                MAX_RECORD_BYTES >> 20
+            );
+            record.place = self.place;
+            self.place.offset += length as u64;
+            self.place.line += 1;
+            if length == 0 {
+                return Ok(false);
+            }
+            if !self.line.trim_ascii().is_empty() {
+                break;
+            }
+        }
+        record.bytes.clear();
+        let mut texts = vec![String::new(); self.keys.len()];
+        let outcome = each_cell(&self.line, &mut |key, text| {
+            if let Some(&field) = self.keys.get(key) {
+                texts[field] = text;
+            }
+        });
+        record.set_fields(texts.iter().map(|text| text.trim_ascii()));
+        record.fault = outcome.err().map(|error| {
+            let cause = error.to_string().replace("at line 1 column", "at column");
+            format!("it is not one JSON object ({cause})")
+        });
+        Ok(true)
+    }
+}
+
+/// Every key in these lines, in the order of first appearance.
+pub(super) fn keys_in(lines: &[u8]) -> Vec<String> {
+    let (mut keys, mut seen) = (Vec::new(), BTreeSet::new());
+    for line in lines.split(|&byte| byte == b'\n') {
+        // A damaged line is reported when its row is read.
+        let _ = each_cell(line, &mut |key, _| {
+            if !seen.contains(key) {
+                seen.insert(key.to_owned());
+                keys.push(key.to_owned());
+            }
+        });
+    }
+    keys
+}
+
+fn each_cell(line: &[u8], take: &mut dyn FnMut(&str, String)) -> serde_json::Result<()> {
+    let line = compose(decode(line.trim_ascii()));
+    flatten("", serde_json::from_str(&line)?, take);
+    Ok(())
+}
+
+/// A nested key is named by its path, as in `user.age`. A list stays JSON text.
+fn flatten(prefix: &str, object: Map<String, Value>, take: &mut dyn FnMut(&str, String)) {
+    for (key, value) in object {
+        let key = if prefix.is_empty() {
+            key
+        } else {
+            format!("{prefix}.{key}")
+        };
+        match value {
+            Value::Object(inner) => flatten(&key, inner, take),
+            Value::Null => take(&key, String::new()),
+            Value::String(text) => take(&key, compose(text.into()).into_owned()),
+            other => take(&key, other.to_string()),
+        }
+    }
+}
