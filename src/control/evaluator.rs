@@ -6,7 +6,7 @@ use tracing::warn;
 
 use super::io::Io;
 use super::{Now, Scored, Shown, Work};
-use crate::protocol::{Code, Name, Outcome};
+use crate::protocol::{Name, Outcome};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -53,12 +53,7 @@ impl Evaluator {
     /// Fails with the job, unless that failure is older than this evaluator.
     pub fn done(&mut self, scored: Scored, io: &mut Io) -> Result<(), Outcome> {
         match scored.failure {
-            Some(reason) if self.saw_no_failure => {
-                return Err(Outcome::new(
-                    Code::Failed,
-                    format!("the job failed: {reason}"),
-                ));
-            }
+            Some(outcome) if self.saw_no_failure => return Err(outcome),
             Some(_) => {}
             None => self.saw_no_failure |= scored.next.is_none(),
         }

@@ -465,7 +465,11 @@ impl Node {
             .is_some()
         {
             let job = self.settings.job.clone().map(Box::new);
-            self.links.io.run(Work::SeeIfFinished { model_dir, job });
+            self.links.io.run(Work::SeeIfFinished {
+                model_dir,
+                job,
+                sets: self.settings.sets.clone(),
+            });
         }
     }
 

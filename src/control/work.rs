@@ -19,10 +19,11 @@ pub enum Work {
     /// The number comes back with the result, which tells a late one from a wanted one.
     Member(u64, MemberWork),
     Leader(u64, LeaderWork),
-    /// Does `model_dir` show a finished job: this one, if one is given?
+    /// Does `model_dir` show a finished job: this one, or else the stored one with `sets`?
     SeeIfFinished {
         model_dir: String,
         job: Option<Box<Job>>,
+        sets: Vec<String>,
     },
     /// Score the next checkpoint.
     Score {
@@ -43,7 +44,7 @@ pub enum Done {
 pub struct Scored {
     pub is_led: bool,
     /// Why the job failed, if its summary says so.
-    pub failure: Option<String>,
+    pub failure: Option<Outcome>,
     /// The checkpoint, with its result unless it has gone.
     pub next: Option<(Name, Option<serde_json::Value>)>,
 }
@@ -138,6 +139,8 @@ pub enum LeaderWork {
         model_dir: String,
         record: Box<Record>,
         is_new: bool,
+        /// A worker that cannot take over can still work.
+        is_takeover: bool,
         cluster: String,
     },
     FindCheckpoint {

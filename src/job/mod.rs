@@ -156,7 +156,7 @@ impl Job {
         Ok(job)
     }
 
-    fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         if let Some(data) = &self.data {
             data.validate()?;
             features::validate(&self.features, data)?;

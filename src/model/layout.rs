@@ -41,6 +41,11 @@ pub struct Init {
 }
 
 impl Layout {
+    /// Changes with any shape, first value or update rule.
+    pub fn digest(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).expect("a layout has only text keys"))
+    }
+
     pub fn dense_len(&self) -> usize {
         self.variables.last().map_or(0, |last| last.range().end)
     }

@@ -70,6 +70,8 @@ pub struct Status {
     pub era: Option<Era>,
     /// The shard's index and the number of shards that it was loaded for.
     pub place: (usize, usize),
+    /// The digest of the layout that it was loaded with.
+    pub layout: u64,
     pub ledger: Ledger,
     /// Closed, with every step of the ledger in the weights.
     pub settled: bool,

@@ -89,8 +89,11 @@ pub struct Shard {
     making_part: bool,
     deferred: Vec<Command>,
     place: (usize, usize),
+    layout: u64,
     hooks: Value,
     unsaved: bool,
+    /// It has stayed closed since a save began, so the leader means to release it.
+    awaits_release: bool,
     leaving: bool,
     reported: (Status, Duration),
 }
@@ -110,7 +113,7 @@ impl Shard {
     }
 
     pub fn is_saving(&self) -> bool {
-        self.saving.is_some()
+        self.saving.is_some() || (self.awaits_release && self.attached.is_some())
     }
 
     pub fn leave(&mut self, out: &mut Vec<Output>) {
@@ -271,6 +274,7 @@ impl Shard {
             (Command::Load(load), ..) => self.load(load, out),
             (Command::Open { hooks, rate_factor }, Some(exchange), _) => {
                 (self.hooks, self.unsaved, exchange.rate_factor) = (hooks, true, rate_factor);
+                self.awaits_release = false;
                 exchange.set_admission(None, out);
             }
             (Command::Close { admit }, Some(exchange), _) => {
@@ -278,6 +282,7 @@ impl Shard {
             }
             (Command::Save(name), Some(exchange), Some((_, disk))) => {
                 exchange.store.freeze();
+                self.awaits_release = true;
                 out.push(
                     self.saving
                         .insert(Saving::new(name))
@@ -416,6 +421,7 @@ impl Shard {
             load.ledger.count()
         );
         self.exchange = Some(Exchange::new(&load, store));
+        self.layout = load.layout.digest();
         (self.place, self.hooks) = ((load.index, load.count), load.hooks);
         self.report(out);
     }
@@ -477,6 +483,7 @@ impl Shard {
             serial: self.serial,
             era: exchange.map(|exchange| exchange.era),
             place: self.place,
+            layout: self.layout,
             ledger: exchange
                 .map(|exchange| exchange.ledger.clone())
                 .unwrap_or_default(),

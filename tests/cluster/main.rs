@@ -2,6 +2,7 @@
 
 mod harness;
 
+mod changes;
 mod export;
 mod faults;
 mod launch;

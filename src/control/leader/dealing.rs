@@ -1,5 +1,6 @@
 //! Who trains what. There is no queue: what is to do is the plan, less what is done or leased.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -83,6 +84,26 @@ pub fn lease_steps(crew: &mut Crew, plan: &Plan, done: &Ledger, gate: u64, now: 
         }
     }
     relieve_slow_workers(crew, done, now);
+}
+
+/// Async: these steps go before a worker's other leases, since no cut can be made without them.
+pub fn hurry(crew: &mut Crew, steps: BTreeSet<u64>, now: Now) {
+    let workers = crew
+        .followers
+        .values_mut()
+        .filter(|f| f.can_train() && !leases(f).is_empty());
+    for (step, follower) in steps.into_iter().zip(workers) {
+        let lease = step..step + 1;
+        let others = leases(follower)
+            .iter()
+            .filter(|other| **other != lease)
+            .cloned();
+        set_leases(
+            follower,
+            std::iter::once(lease.clone()).chain(others).collect(),
+            now,
+        );
+    }
 }
 
 fn relieve_slow_workers(crew: &mut Crew, done: &Ledger, now: Now) {

@@ -170,14 +170,10 @@ impl Leader {
             return;
         };
         let is_hopeless = match self.phase {
-            Phase::Ending(_) => false,
+            // An evaluation gives way to the last checkpoint by itself.
+            Phase::Evaluating | Phase::Ending(_) => false,
             Phase::Claiming | Phase::Gathering => waited >= STOP_GATHER_LIMIT,
             Phase::Training => waited >= STOP_CUT_LIMIT && !self.saving.is_under_way(),
-            Phase::Evaluating => {
-                // Back in the loop, what is not yet saved gets its checkpoint.
-                self.chores.replace(Vec::new());
-                return self.enter(Phase::Training);
-            }
             _ => true,
         };
         if is_hopeless {

@@ -85,6 +85,10 @@ pub struct Leader {
     /// The next steps at which a checkpoint and an evaluation are due.
     save_step: u64,
     eval_step: u64,
+    /// An evaluation's decisions have not yet been sent to the shards.
+    has_news_for_shards: bool,
+    /// The live shards were loaded with other update rules than the job now has.
+    must_reload: bool,
     damaged: Vec<Name>,
     /// Since when, after SIGTERM.
     stopping: Option<Now>,
@@ -125,6 +129,8 @@ impl Leader {
             gate: 0,
             save_step: 0,
             eval_step: 0,
+            has_news_for_shards: false,
+            must_reload: false,
             damaged: Vec::new(),
             stopping: None,
             lonely: Waiting::default(),
@@ -378,7 +384,7 @@ impl Leader {
     fn needs_workers(&self) -> bool {
         match self.phase {
             Phase::Listing | Phase::Surveying | Phase::Verifying | Phase::Evaluating => true,
-            Phase::Training => self.saving.is_idle(),
+            Phase::Training => !self.saving.is_under_way(),
             _ => false,
         }
     }

@@ -28,6 +28,7 @@ pub struct Progress {
 pub struct Summary {
     status: &'static str,
     stop_reason: String,
+    exit_code: u8,
     global_step: u64,
     rows_trained: u64,
     rows_per_epoch: u64,
@@ -173,6 +174,7 @@ impl Monitor {
                 Code::Failed | Code::BadInput | Code::PeerAway => "failed",
             },
             stop_reason: stop_reason.to_owned(),
+            exit_code: outcome.code as u8,
             global_step: trained.count(),
             rows_trained: blueprint.plan.rows_in(trained),
             rows_per_epoch: blueprint.plan.rows_per_epoch(),

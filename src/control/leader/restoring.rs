@@ -64,6 +64,8 @@ impl Leader {
             status.era == era && status.place == (index, count)
         };
         let was_running = self.era.is_some() || statuses.iter().any(|status| status.era.is_some());
+        let layout = self.blueprint().model.layout().digest();
+        let has_other_rules = statuses.iter().any(|status| status.layout != layout);
         let shares_era = statuses.iter().enumerate().all(in_place);
         if self.era != era {
             *self.monitor.judge_mut() = Judge::default();
@@ -71,6 +73,7 @@ impl Leader {
         statuses
             .iter()
             .for_each(|status| self.monitor.adopt(&status.hooks));
+        self.must_reload = shares_era && era.is_some() && has_other_rules;
         match era.filter(|_| shares_era) {
             Some(era) => {
                 if self.era.is_none() {
@@ -93,6 +96,14 @@ impl Leader {
                 self.shards.command(shard, Command::Release, links);
             }
         }
+    }
+
+    /// Shards take new update rules only with a load, which from a sealed checkpoint loses nothing.
+    pub(super) fn reload(&mut self, links: &mut Links) {
+        info!("the job's learning rates have changed, so the shards are loaded again");
+        (self.must_reload, self.era) = (false, None);
+        self.saving.abandon();
+        self.find_checkpoint(links);
     }
 
     fn find_checkpoint(&mut self, links: &mut Links) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::{debug, info};
 
-use super::{Best, Chronicle, Leader, Phase};
+use super::{Best, Chronicle, Leader, Phase, dealing};
 use crate::checkpoint::Manifest;
 use crate::control::links::Links;
 use crate::control::{LeaderWork, Now};
@@ -159,6 +159,16 @@ impl Leader {
                     }
                 } else if now >= *until {
                     debug!("dropped a cut: a step has reached only some shards");
+                    let lacking = statuses.iter().filter_map(|status| {
+                        ledger
+                            .ranges()
+                            .find_map(|steps| status.ledger.first_gap(steps))
+                    });
+                    dealing::hurry(
+                        &mut self.crew,
+                        lacking.map(|steps| steps.start).collect(),
+                        now,
+                    );
                     self.saving.failed_cuts += 1;
                     (self.saving.stage, self.saving.not_before) = (Stage::Idle, now + RETRY_PAUSE);
                     self.open_shards(links);
@@ -253,6 +263,9 @@ impl Leader {
             (self.saving.stage, self.saving.latest) = (Stage::Idle, Some(manifest));
             if seals {
                 self.seal(links);
+            } else if let Some(since) = &mut self.stopping {
+                // The time for a last cut begins only now.
+                *since = links.io.now;
             }
         }
     }

@@ -23,8 +23,12 @@ impl Leader {
         links.set_timeouts(opened.job.timeouts);
         self.shards.ask_for_lease(&opened.job_id, links);
         if opened.finished {
+            let keys = match opened.job.evaluate.early_stopping {
+                Some(_) => "evaluate.early_stopping.patience, train.epochs",
+                None => "train.epochs",
+            };
             let message = format!(
-                "the job in {} has already finished; raise train.epochs or train.max_steps to go on",
+                "the job in {} has already finished; raise {keys} or train.max_steps to go on",
                 opened.model_dir
             );
             return self.end(Outcome::new(Code::Done, message), links);
@@ -159,15 +163,20 @@ impl Leader {
     }
 
     fn claim_once_verified(&mut self, links: &mut Links) {
-        let is_verified = self
+        let Some(opened) = &self.opened else { return };
+        // A leader that works goes by its own copy. Any other trusts a job that is running, which
+        // may need a checkpoint while it has no worker.
+        let mut ready = self
             .crew
             .followers
             .values()
-            .any(|follower| follower.report.ready);
-        let Some(opened) = &self.opened else { return };
-        // A job that is running was verified when it began, and may need a checkpoint with no worker.
-        let is_running = self.shards.found_running() == Some(true);
-        if !(is_verified || is_running) || self.shards.unreachable().is_some() {
+            .filter(|follower| follower.report.ready);
+        let is_verified = if self.settings.works(&opened.job) {
+            ready.any(|follower| follower.peer == self.settings.me)
+        } else {
+            ready.next().is_some() || self.shards.found_running() == Some(true)
+        };
+        if !is_verified || self.shards.unreachable().is_some() {
             return;
         }
         let Blueprint { job, survey, .. } = &*self.blueprint();
@@ -176,6 +185,7 @@ impl Leader {
             model_dir: opened.model_dir.clone(),
             record: Box::new(Record::new(id, job.clone(), survey.clone(), data_root)),
             is_new: self.is_new,
+            is_takeover: !self.settings.is_chief,
             cluster: self.cluster.clone(),
         };
         self.run(claim, links);

@@ -101,6 +101,7 @@ impl Leader {
 
     pub(super) fn open_shards(&mut self, links: &mut Links) {
         self.saving.reopen();
+        self.has_news_for_shards = false;
         let (hooks, rate_factor) = (self.monitor.state(), self.monitor.judge().rate_factor);
         self.shards
             .command_all(&Command::Open { hooks, rate_factor }, links);
@@ -125,6 +126,7 @@ impl Leader {
         let is_saved_too =
             || self.blueprint().job.evaluate.keep_best || self.done.covers(0..self.save_step);
         self.stopping.is_some()
+            || self.must_reload
             || self.shards.is_any_leaving()
             || self.is_over_training()
             || (self.is_evaluation_due() && is_saved_too())
@@ -135,7 +137,7 @@ impl Leader {
         self.monitor
             .advance(blueprint.plan.rows_in(&self.done), now);
         // Workers pass a gate only when every shard knows what was decided there.
-        if self.shards.answers().is_some() && !self.stops_early() {
+        if self.shards.answers().is_some() && !self.has_news_for_shards && !self.stops_early() {
             self.gate = blueprint
                 .plan
                 .steps()
@@ -162,6 +164,8 @@ impl Leader {
             self.checkpoint(true, links);
         } else if self.stopping.is_some() {
             self.end_stopped(links);
+        } else if self.must_reload {
+            self.reload(links);
         } else if is_whole
             && self.is_over_training()
             && (is_evaluated || blueprint.plan.eval_batches() == 0)
@@ -181,6 +185,12 @@ impl Leader {
     }
 
     pub(super) fn evaluate(&mut self, links: &mut Links) -> Result<(), Halt> {
+        let must_save = self.shards.is_any_leaving() && !self.saving.is_sealed();
+        if must_save || self.stopping.is_some() {
+            self.chores.replace(Vec::new());
+            self.enter(Phase::Training);
+            return Ok(());
+        }
         let is_finished = self.chores.is_finished();
         let Some(Finding::Tally(tally)) = self.chores.gathered.pop_if(|_| is_finished) else {
             return Ok(());
@@ -210,6 +220,7 @@ impl Leader {
                 .show(Shown::Watched(Watched { step, name, values }));
         }
         self.schedule_evaluation();
+        self.has_news_for_shards = true;
         self.enter(Phase::Training);
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::checkpoint::{Damaged, Manifest, ModelDir, Record};
 use crate::control::{Kit, Pulled, Scored};
 use crate::job::Wire;
 use crate::model::Tally;
-use crate::protocol::{Brief, Name, Tensors};
+use crate::protocol::{Brief, Code, Name, Outcome, Tensors};
 use crate::shard;
 
 impl Host {
@@ -33,10 +33,16 @@ impl Host {
                 .summary()?
                 .filter(|summary| summary["status"] == "failed");
             let failure = failed.map(|summary| {
-                summary["stop_reason"]
-                    .as_str()
-                    .unwrap_or_default()
-                    .to_owned()
+                let is_retried = summary["exit_code"] == Code::PeerAway as u8;
+                let reason = summary["stop_reason"].as_str().unwrap_or_default();
+                Outcome::new(
+                    if is_retried {
+                        Code::PeerAway
+                    } else {
+                        Code::Failed
+                    },
+                    format!("the job failed: {reason}"),
+                )
             });
             return Ok(Scored {
                 is_led,

@@ -41,8 +41,12 @@ impl Host {
                 model_dir,
                 record,
                 is_new,
+                is_takeover,
                 cluster,
-            } => self.claim(term, self.model_dir(&model_dir), &record, is_new, cluster),
+            } => match self.claim(term, self.model_dir(&model_dir), &record, is_new, cluster) {
+                Err(Halt::Fail(outcome)) if is_takeover => Err(Halt::Resign(outcome.message)),
+                claimed => claimed,
+            },
             work => {
                 let tenure = self
                     .tenure
@@ -96,13 +100,22 @@ impl Host {
             });
         };
         let (job_id, data_root) = (record.job_id.clone(), record.data_root.clone());
-        let data_root = opening.data_root.clone().unwrap_or(data_root);
+        // This is also where members without a root of their own look, so a takeover keeps it.
+        let own_root = opening
+            .data_root
+            .clone()
+            .filter(|_| opening.job_id.is_none());
+        let data_root = own_root.unwrap_or(data_root);
         let stored = resumed(record, opening.job.as_ref(), &path)?;
-        if opening.has_data {
+        let finished = is_finished(&model_dir, &stored)?;
+        if !finished {
+            refuse_shorter_plan(&model_dir, &stored)?;
+        } else if opening.has_data && opening.job_id.is_none() {
+            // No worker will check the data of a finished job.
             Dataset::open(&stored.job, &stored.survey, Path::new(&data_root))?;
         }
         Ok(Opened {
-            finished: is_finished(&model_dir, &stored)?,
+            finished,
             model_dir: path,
             data_root,
             job_id,
@@ -111,15 +124,19 @@ impl Host {
         })
     }
 
-    pub(super) fn has_finished(&self, path: &str, job: Option<&Job>) -> Result<bool> {
+    pub(super) fn has_finished(
+        &self,
+        path: &str,
+        job: Option<&Job>,
+        sets: &[String],
+    ) -> Result<bool> {
         let model_dir = self.model_dir(path);
         if finished_summary(&model_dir)?.is_none() {
             return Ok(false);
         }
-        is_finished(
-            &model_dir,
-            &resumed(model_dir.record()?.context("no job")?, job, path)?,
-        )
+        let record = model_dir.record()?.context("no job")?;
+        let job = job.map_or_else(|| record.job.with_sets(sets), |job| Ok(job.clone()))?;
+        is_finished(&model_dir, &resumed(record, Some(&job), path)?)
     }
 
     fn claim(
@@ -280,7 +297,23 @@ fn resumed(record: Record, given: Option<&Job>, path: &str) -> Result<Blueprint>
     }
     job.train.mode = record.job.train.mode;
     job.train.batches_per_step = record.job.train.batches_per_step;
+    job.validate()
+        .with_context(|| format!("with the mode that the job in {path} began with"))?;
     Blueprint::new(job, record.survey)
+}
+
+fn refuse_shorter_plan(model_dir: &ModelDir, Blueprint { plan, .. }: &Blueprint) -> Result<()> {
+    let last = model_dir
+        .latest(&[])?
+        .and_then(|latest| latest.ledger.ranges().last());
+    let reached = last.map_or(0, |steps| steps.end);
+    ensure!(
+        reached <= plan.steps(),
+        "the job in {} has reached step {reached}, but would now end at step {}; raise train.epochs or train.max_steps, or choose another --model_dir",
+        model_dir.describe(),
+        plan.steps()
+    );
+    Ok(())
 }
 
 fn finished_summary(model_dir: &ModelDir) -> Result<Option<serde_json::Value>> {

@@ -63,8 +63,12 @@ impl Host {
                 data_root,
                 after,
             } => Done::Scored(self.score(&model_dir, data_root, after)),
-            Work::SeeIfFinished { model_dir, job } => Done::Finished(
-                self.has_finished(&model_dir, job.as_deref())
+            Work::SeeIfFinished {
+                model_dir,
+                job,
+                sets,
+            } => Done::Finished(
+                self.has_finished(&model_dir, job.as_deref(), &sets)
                     .unwrap_or(false),
             ),
         }

@@ -1,0 +1,87 @@
+//! Jobs that are started again with other keys.
+
+use crate::harness::*;
+
+const TOY: &str = "--config configs/toy.json --model_dir model --set log.every_secs=0.05";
+
+/// Leaves an unfinished job in `model`, with a checkpoint after step 30 or later.
+fn stop_midway(folder: &Folder) {
+    let mut job = folder.gradwell(TOY).set("train.step_delay_ms=10").start();
+    job.wait_for_step(30);
+    job.signal(libc::SIGTERM);
+    job.exits(143);
+}
+
+#[test]
+fn a_plan_that_ends_before_the_checkpoint_is_refused() {
+    let folder = Folder::new();
+    stop_midway(&folder);
+    folder
+        .gradwell(TOY)
+        .set("train.max_steps=20")
+        .exits(2)
+        .said("would now end at step 20");
+    assert_eq!(folder.summary()["status"], "stopped");
+}
+
+#[test]
+fn a_key_that_the_stored_mode_rules_out_is_refused() {
+    let folder = Folder::new();
+    stop_midway(&folder);
+    folder
+        .gradwell(TOY)
+        .set("train.max_staleness=2")
+        .exits(2)
+        .said("train.max_staleness");
+    folder
+        .gradwell("--model_dir model --set train.step_delay_ms=0")
+        .exits(0);
+}
+
+#[test]
+fn a_new_learning_rate_reaches_shards_that_stayed_alive() {
+    let folder = Folder::new();
+    let cluster = Cluster::new(&folder, &[("ps", 2), ("worker", 1)]);
+    let mut ps = cluster.start("ps", "");
+    let mut leader = cluster
+        .node("worker", 0, TOY)
+        .set("train.step_delay_ms=20")
+        .start();
+    leader.wait_for_step(5);
+    leader.kill();
+    cluster
+        .node("worker", 0, TOY)
+        .set("optimizer.learning_rate=0.1")
+        .exits(0)
+        .said("live shards");
+    all_exit(0, &mut ps);
+    let summary = folder.summary();
+    assert!(
+        summary["eval"]["rmse"].as_f64().unwrap() < 0.01,
+        "{summary}"
+    );
+    assert_eq!(
+        (&summary["global_step"], &summary["recoveries"]),
+        (&1000.into(), &0.into())
+    );
+}
+
+#[test]
+fn a_ps_that_is_told_of_more_steps_does_not_take_the_job_for_finished() {
+    let folder = Folder::new();
+    folder.gradwell(TOY).exits(0);
+    let cluster = Cluster::new(&folder, &[("ps", 1), ("worker", 1)]);
+    let mut ps = cluster
+        .node("ps", 0, "--model_dir model")
+        .set("train.max_steps=2000")
+        .start();
+    let has_outwaited_grace =
+        |line: &str| number_after(&line[line.rfind(": ")?..], ": ").filter(|secs| *secs > 8);
+    ps.wait_until("a long wait", has_outwaited_grace);
+    cluster
+        .node("worker", 0, TOY)
+        .set("train.max_steps=2000")
+        .exits(0);
+    ps.exits(0);
+    assert_eq!(folder.summary()["global_step"], 2000);
+}
