@@ -113,7 +113,9 @@ def supervise(processes: dict[Path, subprocess.Popen[bytes]], limit: float) -> f
         time.sleep(POLL_SECONDS)
 
 
-def run_gradwell(binary: Path, workload: Workload, steps: int, limit: float) -> Sample:
+def run_gradwell(
+    binary: Path, workload: Workload, steps: int, limit: float, flags: Sequence[str] = ()
+) -> Sample:
     ps, *workers = free_addresses(1 + workload.workers)
     settings = {
         "train.mode": "async",
@@ -133,6 +135,7 @@ def run_gradwell(binary: Path, workload: Workload, steps: int, limit: float) -> 
             f"--config={ROOT / 'configs' / workload.config}",
             f"--model_dir={scratch / 'model'}",
             *(f"--set={key}={value}" for key, value in settings.items()),
+            *flags,
         ]
         processes = {}
         for role, index in [("ps", 0), *(("worker", index) for index in range(len(workers)))]:

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 
 use crate::report::logging::{Format, Level};
+use crate::rpc::TlsArgs;
 
 const MAX_THREADS: u64 = 1024;
 
@@ -28,7 +29,7 @@ pub struct JobFlags {
 #[derive(clap::Args, Debug, Default)]
 #[command(next_help_heading = "Process flags")]
 pub struct ProcessFlags {
-    /// Threads for arithmetic in each process; results do not depend on it [default: the cores]
+    /// Threads for arithmetic in each process; results do not depend on it [default: the cores, or the CPU limit]
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS))]
     pub threads: Option<usize>,
@@ -38,6 +39,8 @@ pub struct ProcessFlags {
     /// Listen beyond loopback without a secret
     #[arg(long)]
     pub insecure: bool,
+    #[command(flatten)]
+    pub tls: TlsArgs,
 }
 
 #[derive(clap::Args, Debug, Default)]

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::trained::to_stdout;
 use crate::protocol::Snapshot;
 use crate::report;
-use crate::rpc::{Network, Secret, Standing};
+use crate::rpc::{Network, Secret, Standing, Tls, TlsArgs};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 /// A member, shard 0 and the leader make three. More are needed only while the leader changes.
@@ -25,10 +25,13 @@ pub struct Args {
     /// A file holding the job's shared secret, in place of GRADWELL_TOKEN
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let (network, _) = Network::new(Secret::load(args.token_file.as_deref())?, false);
+    let network = network.with_tls(Tls::load(&args.tls)?);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;

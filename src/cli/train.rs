@@ -7,7 +7,7 @@ use crate::cluster::{self, ClusterArgs};
 use crate::report::Monitoring;
 use crate::report::logging::Format;
 use crate::role;
-use crate::rpc::Secret;
+use crate::rpc::{Secret, Tls};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,6 +18,7 @@ pub struct Args {
     #[command(flatten)]
     pub process: ProcessFlags,
     /// Make this worker compute so many times slower, to see what a straggler does
+    #[arg(help_heading = "Process flags")]
     #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     pub slowdown: u16,
     #[command(flatten)]
@@ -25,14 +26,20 @@ pub struct Args {
 }
 
 pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
+    let mut cluster = cluster::resolve(&args.cluster, &cluster::process_env)?;
+    let secret = Secret::load(args.process.token_file.as_deref())?;
+    if args.cluster.slurm_jobs.is_some() && secret.is_none() && !args.process.insecure {
+        cluster.stay_on_loopback_if_on_one_host();
+    }
     role::run(role::Options {
-        cluster: cluster::resolve(&args.cluster, &cluster::process_env)?,
+        cluster,
         config: args.job.config,
         sets: args.job.sets,
         model_dir: args.job.model_dir,
         data_root: args.job.data_root,
         threads: args.process.threads,
-        secret: Secret::load(args.process.token_file.as_deref())?,
+        secret,
+        tls: Tls::load(&args.process.tls)?,
         insecure: args.process.insecure,
         slowdown: args.slowdown.into(),
         monitoring: args.monitoring,

@@ -91,7 +91,7 @@ fn shapes(layout: &Layout) -> Vec<(&str, &[usize])> {
 }
 
 pub fn use_every_core() {
-    kernels::set_threads(std::thread::available_parallelism().map_or(1, usize::from));
+    kernels::set_threads(crate::cluster::cores(&crate::cluster::process_env));
 }
 
 pub fn to_stdout(print: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {

@@ -23,6 +23,9 @@ pub struct ClusterArgs {
     /// The coordinator, which leads and does not work
     #[arg(long, value_name = "HOST:PORT")]
     pub coordinator_hosts: Option<String>,
+    /// The evaluator, if it is to listen; it may also go unlisted
+    #[arg(long, value_name = "HOST:PORT")]
+    pub evaluator_hosts: Option<String>,
     /// A JSON file in TF_CONFIG's form, or holding just its "cluster" map
     #[arg(long, value_name = "FILE")]
     pub cluster: Option<PathBuf>,
@@ -31,7 +34,8 @@ pub struct ClusterArgs {
     pub slurm_jobs: Option<String>,
     /// Join a running job as one more worker, through the address of ps 0
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = [
-        "ps_hosts", "worker_hosts", "chief_hosts", "coordinator_hosts", "cluster", "slurm_jobs",
+        "ps_hosts", "worker_hosts", "chief_hosts", "coordinator_hosts", "evaluator_hosts",
+        "cluster", "slurm_jobs",
     ])]
     pub join: Option<String>,
 }

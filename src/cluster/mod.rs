@@ -6,17 +6,19 @@ mod identity;
 #[cfg(test)]
 mod properties;
 mod resolve;
+mod resources;
 mod slurm;
 mod spec;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use address::split_address;
 pub use args::ClusterArgs;
 pub use identity::{Identity, Role};
 pub use resolve::resolve;
+pub use resources::{cores, memory_bytes};
 
 /// Looks up an environment variable. Tests pass their own.
 pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -84,6 +86,19 @@ impl Cluster {
             *counts.entry(member.role).or_default() += 1;
         }
         counts
+    }
+
+    /// Moves a cluster whose members all name one host to loopback, where it needs no secret.
+    pub fn stay_on_loopback_if_on_one_host(&mut self) {
+        let places = self.members.values().filter_map(|a| split_address(a).ok());
+        if places.map(|(host, _)| host).collect::<BTreeSet<_>>().len() > 1 {
+            return;
+        }
+        for address in self.members.values_mut().chain(&mut self.address) {
+            if let Ok((_, port)) = split_address(address) {
+                *address = format!("127.0.0.1:{port}");
+            }
+        }
     }
 
     fn with_role(&self, role: Role) -> impl Iterator<Item = (Identity, String)> {

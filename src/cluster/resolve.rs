@@ -104,6 +104,7 @@ fn apply_flags(spec: &mut Spec, args: &ClusterArgs) {
         (Role::Worker, &args.worker_hosts),
         (Role::Chief, &args.chief_hosts),
         (Role::Coordinator, &args.coordinator_hosts),
+        (Role::Evaluator, &args.evaluator_hosts),
     ];
     for (role, list) in lists {
         let Some(list) = list else { continue };

@@ -46,14 +46,18 @@ pub(super) fn read(jobs: &str, env: Env) -> Result<Spec> {
         rank < started,
         "SLURM_PROCID is {rank} but the step has {started} tasks"
     );
-    let first_port = first_port(
-        optional("SLURM_JOB_ID")?.unwrap_or(0),
-        optional("SLURM_STEP_ID")?.unwrap_or(0),
-        per_node.iter().copied().max().unwrap_or(1),
-    )?;
+    let most_per_node = per_node.iter().copied().max().unwrap_or(1);
+    let ports = match variable(env, "SLURM_STEP_RESV_PORTS") {
+        Some(reserved) => reserved_ports(&reserved, most_per_node)?,
+        None => {
+            let (job, step) = (optional("SLURM_JOB_ID")?, optional("SLURM_STEP_ID")?);
+            let first = first_port(job.unwrap_or(0), step.unwrap_or(0), most_per_node)?;
+            (first..first + most_per_node).collect()
+        }
+    };
 
     let places = (per_node.iter().enumerate())
-        .flat_map(|(node, &tasks)| (0..tasks).map(move |slot| (node, first_port + slot)));
+        .flat_map(|(node, &tasks)| ports[..tasks].iter().map(move |port| (node, port)));
     let members =
         (jobs.iter()).flat_map(|&(role, count)| (0..).take(count).map(move |i| (role, i)));
     let mut spec = Spec::default();
@@ -71,6 +75,26 @@ pub(super) fn read(jobs: &str, env: Env) -> Result<Spec> {
         }
     }
     Ok(spec)
+}
+
+/// What the step asked for, else an equal share of its CPUs on this node. `None` outside a step.
+pub(super) fn cpus_of_task(env: Env) -> Option<usize> {
+    let value = |name| number(&variable(env, name)?).ok();
+    let per_node = expand_counts(&variable(env, "SLURM_STEP_TASKS_PER_NODE")?).ok()?;
+    value("SLURM_CPUS_PER_TASK").or_else(|| {
+        value("SLURM_CPUS_ON_NODE")?.checked_div(*per_node.get(value("SLURM_NODEID")?)?)
+    })
+}
+
+/// From `srun --resv-ports`.
+fn reserved_ports(ranges: &str, needed: usize) -> Result<Vec<usize>> {
+    let ports = expand_ranges(ranges, MAX_TASKS).context("SLURM_STEP_RESV_PORTS")?;
+    ensure!(
+        ports.len() >= needed,
+        "the step has {} reserved ports but {needed} tasks on one node; raise --resv-ports",
+        ports.len()
+    );
+    ports.iter().map(|port| number(port)).collect()
 }
 
 /// Every task computes the same port, and steps that share a node rarely do.
@@ -192,6 +216,38 @@ mod tests {
         for counts in ["", "2(x)", "1(x4000000000)"] {
             assert!(expand_counts(counts).is_err(), "{counts}");
         }
+    }
+
+    fn step(extra: &[(&str, &str)]) -> impl Fn(&str) -> Option<String> {
+        let usual = [
+            ("SLURM_STEP_NODELIST", "n[1-2]"),
+            ("SLURM_STEP_TASKS_PER_NODE", "1,3"),
+            ("SLURM_PROCID", "2"),
+            ("SLURM_NODEID", "1"),
+            ("SLURM_CPUS_ON_NODE", "12"),
+        ];
+        move |name| {
+            let found = extra.iter().chain(&usual).find(|(key, _)| *key == name);
+            found.map(|(_, value)| value.to_string())
+        }
+    }
+
+    #[test]
+    fn a_task_takes_its_own_cpus_or_an_equal_share() {
+        assert_eq!(cpus_of_task(&step(&[])), Some(4));
+        assert_eq!(
+            cpus_of_task(&step(&[("SLURM_CPUS_PER_TASK", "2")])),
+            Some(2)
+        );
+        assert_eq!(cpus_of_task(&|_| None), None);
+    }
+
+    #[test]
+    fn reserved_ports_are_used_if_there_are_enough() {
+        let with = |ports| read("ps=1,worker=3", &step(&[("SLURM_STEP_RESV_PORTS", ports)]));
+        let workers = with("7000-7001,7005").unwrap().jobs[&Role::Worker].clone();
+        assert!(workers.values().eq(["n2:7000", "n2:7001", "n2:7005"]));
+        assert!(with("7000-7001").is_err());
     }
 
     #[test]

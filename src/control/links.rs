@@ -328,9 +328,8 @@ impl Links {
         }
     }
 
-    pub fn denied(&mut self, link: LinkId) {
-        let advice = "it has another secret; give every process the same GRADWELL_TOKEN";
-        self.refused(link, Refusal::Mismatch(advice.into()));
+    pub fn denied(&mut self, link: LinkId, reason: String) {
+        self.refused(link, Refusal::Mismatch(reason));
     }
 
     pub fn garbled(&mut self, link: LinkId, error: &str) {

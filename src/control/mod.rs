@@ -39,7 +39,7 @@ pub enum Event {
     Opened(LinkId),
     Closed(LinkId, String),
     /// The peer did not accept our secret.
-    Denied(LinkId),
+    Denied(LinkId, String),
     /// Part of a long message came.
     Heard(LinkId),
     Message(LinkId, Message),

@@ -93,7 +93,9 @@ impl Node {
             FINISH_GRACE_WITHOUT_JOB
         };
         Self {
-            shard: settings.hosts_shard.then(Shard::default),
+            shard: settings
+                .hosts_shard
+                .then(|| Shard::new(settings.model_dir.clone())),
             member: is_member.then(|| Member::new(&settings, &mut links)),
             leader: None,
             evaluator: (role == Role::Evaluator).then(Evaluator::default),
@@ -134,7 +136,7 @@ impl Node {
             Event::Terminate => self.terminate(),
             Event::Opened(link) => self.links.opened(link),
             Event::Closed(link, reason) => self.links.closed(link, &reason),
-            Event::Denied(link) => self.links.denied(link),
+            Event::Denied(link, reason) => self.links.denied(link, reason),
             Event::Heard(link) => self.links.heard(link),
             Event::Message(link, message) => self.links.message(link, message),
             Event::Garbled(link, error) => self.links.garbled(link, &error),

@@ -7,6 +7,7 @@ mod command;
 mod exchange;
 mod greeting;
 mod ledger;
+mod limits;
 mod orders;
 mod outcome;
 mod overview;
@@ -93,6 +94,7 @@ impl Message {
     }
 
     pub fn from_packet(packet: Packet) -> Result<Self> {
+        limits::check_head(&packet.head)?;
         let mut message: Self = serde_json::from_slice(&packet.head)?;
         let named: usize = message.tensors().map(|tensors| tensors.0.len()).sum();
         ensure!(

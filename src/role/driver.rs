@@ -27,21 +27,27 @@ const INLINE_LIMIT: Duration = Duration::from_micros(500);
 /// A chain of inline work lets sockets and timers run this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-pub struct Signals([Signal; 2]);
+/// A parser's error may quote the whole of a garbled message.
+const QUOTED_CHARS: usize = 200;
+
+pub struct Signals([Signal; 3]);
 
 impl Signals {
     pub fn new() -> Result<Self> {
         Ok(Self([
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
+            // A scheduler's warning that the time is nearly up.
+            signal(SignalKind::user_defined1())?,
         ]))
     }
 
     async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
+        let [terminate, interrupt, warning] = &mut self.0;
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+            _ = warning.recv() => {}
         }
     }
 }
@@ -161,10 +167,10 @@ fn translate(event: NetEvent) -> Event {
         NetEvent::Opened { link } => Event::Opened(link),
         NetEvent::Heard { link } => Event::Heard(link),
         NetEvent::Closed { link, reason } => Event::Closed(link, reason),
-        NetEvent::Denied { link } => Event::Denied(link),
+        NetEvent::Denied { link, reason } => Event::Denied(link, reason),
         NetEvent::Packet { link, packet } => match Message::from_packet(packet) {
             Ok(message) => Event::Message(link, message),
-            Err(error) => Event::Garbled(link, error.to_string()),
+            Err(error) => Event::Garbled(link, format!("{:.QUOTED_CHARS$}", error.to_string())),
         },
     }
 }

@@ -10,16 +10,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tracing::{error, info};
+use tracing::{debug, error, info};
 
 use crate::checkpoint::ModelDir;
-use crate::cluster::{Cluster, Role};
+use crate::cluster::{self, Cluster, Role};
 use crate::control::{Node, Settings};
 use crate::job::{self, Job};
 use crate::kernels;
 use crate::protocol::{Code, Peer};
 use crate::report::{Console, Monitoring};
-use crate::rpc::{self, Network, Secret};
+use crate::rpc::{self, Network, Secret, Tls};
 use crate::storage::Local;
 use host::Host;
 
@@ -31,6 +31,7 @@ pub struct Options {
     pub data_root: Option<PathBuf>,
     pub threads: Option<usize>,
     pub secret: Option<Secret>,
+    pub tls: Option<Tls>,
     pub insecure: bool,
     pub json_logs: bool,
     pub slowdown: f64,
@@ -44,8 +45,9 @@ pub fn run(options: Options) -> Result<u8> {
         settings.me.identity.role,
         Role::Worker | Role::Chief | Role::Evaluator
     ) {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        kernels::set_threads(options.threads.unwrap_or(cores));
+        let threads = (options.threads).unwrap_or_else(|| cluster::cores(&cluster::process_env));
+        debug!(threads, "compute threads: {threads}");
+        kernels::set_threads(threads);
     }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -53,6 +55,7 @@ pub fn run(options: Options) -> Result<u8> {
     let outcome = runtime.block_on(async {
         let signals = driver::Signals::new()?;
         let (network, events) = Network::new(options.secret, options.insecure);
+        let network = network.with_tls(options.tls);
         listen(&network, &options.cluster, &mut settings).await?;
         let host = Arc::new(Host::on_disk(options.slowdown));
         let console = Console::new(options.json_logs, &options.monitoring)?;

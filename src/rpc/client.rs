@@ -1,5 +1,6 @@
 //! The dialling side of a link.
 
+use std::error::Error;
 use std::future::{Ready, ready};
 use std::io;
 use std::task::{Context, Poll};
@@ -10,65 +11,94 @@ use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 use tonic::codegen::Service;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request, Streaming};
+use tonic::{Code, Request, Response, Status};
 
 use super::frames::Outgoing;
 use super::link::{Failure, Incoming, Link, root_cause};
-use super::proto::Frame;
 use super::proto::peer_client::PeerClient;
-use super::socket::{self, Socket};
-use super::{HTTP2_FRAME_BYTES, Secret, WINDOW_BYTES};
+use super::socket::{self, Socket, SocketGuard};
+use super::{HTTP2_FRAME_BYTES, Network, Secret, WINDOW_BYTES};
 
 /// The kernel accepts connections even for a frozen process, so connecting proves little.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn dial(link: Link, outgoing: Outgoing, address: String, secret: Option<Secret>) {
-    let mut request = Request::new(outgoing);
-    if let Some(secret) = secret {
-        secret.sign(request.metadata_mut());
-    }
-    link.run(open(&address, request)).await;
+pub(super) async fn dial(link: Link, outgoing: Outgoing, address: String, network: Network) {
+    let open = |channel, request| async { PeerClient::new(channel).link(request).await };
+    link.run(async {
+        let (frames, socket) = network.call(&address, outgoing, open).await?;
+        Ok(Incoming { frames, socket })
+    })
+    .await;
 }
 
-async fn open(address: &str, request: Request<Outgoing>) -> Result<Incoming, Failure> {
-    let connected = socket::connect(address).await;
-    let socket = connected.map_err(|error| Failure::Closed(error.to_string()))?;
-    let _socket = socket.handle().claim().expect("the socket is new");
-    match timeout(ANSWER_TIMEOUT, call(socket, address, request)).await {
-        Ok(frames) => frames.map(|frames| Incoming { frames, _socket }),
-        Err(_) => Err(Failure::Closed(format!(
-            "connected, but got no answer within {ANSWER_TIMEOUT:?}"
-        ))),
+impl Network {
+    /// One call, with our secret and TLS, on a new connection that lasts as long as the guard.
+    pub(super) async fn call<Q, R, F: Future<Output = Result<Response<R>, Status>>>(
+        &self,
+        address: &str,
+        message: Q,
+        method: impl FnOnce(Channel, Request<Q>) -> F,
+    ) -> Result<(R, SocketGuard), Failure> {
+        let mut request = Request::new(message);
+        if let Some(secret) = &self.secret {
+            secret.sign(request.metadata_mut());
+        }
+        let connected = socket::connect(address).await;
+        let socket = connected.map_err(|error| Failure::Closed(error.to_string()))?;
+        let guard = socket.handle().claim().expect("the socket is new");
+        let mismatch = socket.mismatch();
+        let answer = timeout(ANSWER_TIMEOUT, async {
+            let channel = self.channel(socket, address).await;
+            let channel = channel.map_err(|error| no_answer(error.as_ref()))?;
+            let answer = method(channel, request).await;
+            answer.map_err(|status| refusal(&status, self.secret.is_some()))
+        });
+        match (answer.await, mismatch.get()) {
+            (_, Some(advice)) => Err(Failure::Denied(advice.clone())),
+            (Ok(response), _) => Ok((response?.into_inner(), guard)),
+            (Err(_), _) => Err(Failure::Closed(format!(
+                "connected, but got no answer within {ANSWER_TIMEOUT:?}"
+            ))),
+        }
+    }
+
+    async fn channel(&self, mut socket: Socket, address: &str) -> anyhow::Result<Channel> {
+        if let Some(tls) = &self.tls {
+            socket = socket.start_tls(tls, address).await?;
+        }
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))?
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .max_frame_size(HTTP2_FRAME_BYTES);
+        Ok(endpoint
+            .connect_with_connector(Prepared(Some(socket)))
+            .await?)
     }
 }
 
-async fn call(
-    socket: Socket,
-    address: &str,
-    request: Request<Outgoing>,
-) -> Result<Streaming<Frame>, Failure> {
-    let no_answer =
-        |cause| Failure::Closed(format!("connected, but no gradwell answered: {cause}"));
-    let channel = channel(socket, address).await.map_err(no_answer)?;
-    match PeerClient::new(channel).link(request).await {
-        Ok(response) => Ok(response.into_inner()),
-        Err(status) if status.code() == Code::Unauthenticated => Err(Failure::Denied),
-        Err(status) if status.code() == Code::Unimplemented => Err(Failure::Closed(
-            "the server there is not gradwell, or is an incompatible version".to_owned(),
+fn no_answer(error: &(dyn Error + 'static)) -> Failure {
+    let cause = root_cause(error);
+    Failure::Closed(format!("connected, but no gradwell answered: {cause}"))
+}
+
+fn refusal(status: &Status, has_secret: bool) -> Failure {
+    match status.code() {
+        Code::Unauthenticated if !has_secret => Failure::Denied(format!(
+            "it wants the job's secret; give that in {} or with --token_file",
+            Secret::VARIABLE
         )),
-        Err(status) => Err(no_answer(root_cause(&status))),
+        Code::Unauthenticated => Failure::Denied(format!(
+            "it has another secret; give every process the same {}",
+            Secret::VARIABLE
+        )),
+        Code::PermissionDenied => {
+            Failure::Denied("it takes only TLS; give every process the same TLS flags".to_owned())
+        }
+        Code::Unimplemented => Failure::Closed(
+            "the server there is not gradwell, or is an incompatible version".to_owned(),
+        ),
+        _ => no_answer(status),
     }
-}
-
-pub(super) async fn channel(socket: Socket, address: &str) -> Result<Channel, String> {
-    Endpoint::from_shared(format!("http://{address}"))
-        .map_err(|error| root_cause(&error))?
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(HTTP2_FRAME_BYTES)
-        .connect_with_connector(Prepared(Some(socket)))
-        .await
-        .map_err(|error| root_cause(&error))
 }
 
 /// Hands tonic a socket that is already connected, so it neither redials nor meets a proxy.

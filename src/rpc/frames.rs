@@ -19,6 +19,11 @@ pub(super) const FRAME_BYTES: usize = 500_000;
 /// The most address space set aside for a part on the word of its size alone.
 const MAX_RESERVED_BYTES: usize = 128 << 20;
 
+/// What a part costs beside its bytes.
+const PART_OVERHEAD_BYTES: u64 = 64;
+/// A head is parsed into several times its length, so it gets only this share of a packet's limit.
+const HEAD_DIVISOR: u64 = 8;
+
 /// The frames of the packets queued on a link. Ends when the link is closed and all are taken.
 pub(super) struct Outgoing {
     queue: mpsc::Receiver<Packet>,
@@ -67,20 +72,25 @@ impl Stream for Outgoing {
 pub(super) struct Assembly {
     /// Empty between packets.
     sizes: Vec<u64>,
+    missing: u64,
     complete: Vec<Bytes>,
     partial: Vec<u8>,
 }
 
 impl Assembly {
-    /// Returns the packet that this frame completes, if any.
-    pub fn add(&mut self, frame: Frame) -> Result<Option<Packet>> {
+    /// Returns the packet that this frame completes, if any. `limit` bounds a new packet's bytes.
+    pub fn add(&mut self, frame: Frame, limit: impl FnOnce() -> u64) -> Result<Option<Packet>> {
         ensure!(
             self.sizes.is_empty() != frame.sizes.is_empty(),
             "a frame is out of order"
         );
         if self.sizes.is_empty() {
+            self.missing = check_sizes(&frame.sizes, limit())?;
             self.sizes = frame.sizes;
         }
+        let arrived = frame.chunks.iter().map(|chunk| chunk.len() as u64).sum();
+        self.missing = self.missing.saturating_sub(arrived);
+        ensure!(arrived > 0 || self.missing == 0, "a frame is empty");
         self.skip_empty_parts();
         for chunk in frame.chunks {
             self.append(chunk)?;
@@ -107,7 +117,8 @@ impl Assembly {
         let size = usize::try_from(*size.context("a packet has more parts than it announced")?)?;
         let (held, missing) = (self.partial.len(), size - self.partial.len());
         ensure!(chunk.len() <= missing, "a part is longer than announced");
-        if chunk.len() == size {
+        // A chunk keeps its whole frame in memory, so only those of the last frame are kept.
+        if chunk.len() == size && self.missing == 0 {
             self.complete.push(chunk);
             return Ok(());
         }
@@ -121,4 +132,20 @@ impl Assembly {
         }
         Ok(())
     }
+}
+
+/// Returns their sum.
+fn check_sizes(sizes: &[u64], limit: u64) -> Result<u64> {
+    let bytes = sizes.iter().fold(0, |sum, &size| size.saturating_add(sum));
+    let (parts, head) = (sizes.len() as u64, sizes[0]);
+    ensure!(
+        bytes.saturating_add(parts * PART_OVERHEAD_BYTES) <= limit,
+        "{bytes} bytes in {parts} parts are above the limit of {limit}"
+    );
+    let limit = limit / HEAD_DIVISOR;
+    ensure!(
+        head <= limit,
+        "a head of {head} bytes is above the limit of {limit}"
+    );
+    Ok(bytes)
 }

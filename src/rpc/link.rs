@@ -5,25 +5,29 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
-use tonic::Streaming;
+use tokio::time::{sleep, timeout};
+use tonic::{Code, Status, Streaming};
+use tracing::warn;
 
 use super::NetEvent;
 use super::frames::{Assembly, Outgoing};
 use super::proto::Frame;
 use super::socket::SocketGuard;
+use crate::cluster::memory_bytes;
 use crate::protocol::Packet;
 
 /// A link whose peer leaves more than this many packets unread is closed.
 pub(super) const MAX_QUEUED_PACKETS: usize = 4096;
 /// How long a closed link may take to deliver what was sent on it.
 pub(super) const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
+/// The most that a caller may send in one packet until it has had an answer.
+pub(super) const MAX_GREETING_BYTES: u64 = 64 << 10;
 
 pub(super) struct Links {
     open: Mutex<BTreeMap<u64, Entry>>,
@@ -68,6 +72,7 @@ impl Links {
             number,
             links: self.clone(),
             stopped,
+            complaint: Arc::default(),
             running: self.watch_shutdown(),
         };
         Some((link, Outgoing::new(packets)))
@@ -95,6 +100,15 @@ impl Links {
         }
     }
 
+    /// Later packets are bounded only by what this process could hold, so no size caps a model.
+    fn packet_limit(&self, number: u64) -> u64 {
+        let is_dialled = number.is_multiple_of(2);
+        match is_dialled || self.open.lock().get(&number).is_some_and(|e| e.used) {
+            true => memory_bytes() / 2,
+            false => MAX_GREETING_BYTES,
+        }
+    }
+
     /// Leaves the entry alone if its number has been dialled again since.
     fn forget_ended(&self, number: u64) {
         let mut open = self.open.lock();
@@ -118,19 +132,21 @@ impl Links {
 /// The receiving half of an open stream, and the connection under it.
 pub(super) struct Incoming {
     pub frames: Streaming<Frame>,
-    pub _socket: SocketGuard,
+    pub socket: SocketGuard,
 }
 
 /// How a link ended, unless this side closed it.
 pub(super) enum Failure {
     Closed(String),
-    Denied,
+    Denied(String),
 }
 
 pub(super) struct Link {
     number: u64,
     links: Arc<Links>,
     stopped: oneshot::Receiver<Stop>,
+    /// What was wrong with the peer's frames. An accepted link's stream ends with it.
+    pub complaint: Arc<OnceLock<Status>>,
     running: watch::Receiver<bool>,
 }
 
@@ -144,7 +160,7 @@ impl Link {
         links.forget_ended(link);
         let event = match failure {
             Some(Failure::Closed(reason)) => NetEvent::Closed { link, reason },
-            Some(Failure::Denied) => NetEvent::Denied { link },
+            Some(Failure::Denied(reason)) => NetEvent::Denied { link, reason },
             None => return,
         };
         let _ = links.events.send(event).await;
@@ -166,10 +182,23 @@ impl Link {
         tokio::select! {
             biased;
             stop = &mut self.stopped => wind_down(stop.ok()?, async { Ok(incoming) }).await,
-            reason = deliver(self.number, &mut incoming.frames, &self.links.events) => {
-                Some(Failure::Closed(reason))
+            ended = deliver(self.number, &mut incoming.frames, &self.links) => {
+                Some(Failure::Closed(ended.unwrap_or_else(|why| self.complain(&why, incoming))))
             }
         }
+    }
+
+    fn complain(&self, why: &str, incoming: Incoming) -> String {
+        let reason = format!("cannot receive a packet: {why}");
+        warn!("closing a link: {reason}");
+        let _ = self.complaint.set(Status::invalid_argument(&reason));
+        // The connection stays for the complaint to be read, but takes no more frames.
+        let socket = incoming.socket;
+        tokio::spawn(async move {
+            sleep(FLUSH_TIMEOUT).await;
+            drop(socket);
+        });
+        reason
     }
 }
 
@@ -194,30 +223,37 @@ async fn wind_down(
     }
 }
 
-/// Returns why the stream ended. A packet that it cuts off is dropped.
+/// Returns why the stream ended, as an error if the peer broke the rules. A packet that it cuts off
+/// is dropped.
 async fn deliver(
     link: u64,
     frames: &mut Streaming<Frame>,
-    events: &mpsc::Sender<NetEvent>,
-) -> String {
+    links: &Links,
+) -> Result<String, String> {
     let mut assembly = Assembly::default();
     let mut event = NetEvent::Opened { link };
-    while events.send(event).await.is_ok() {
+    while links.events.send(event).await.is_ok() {
         event = loop {
             let frame = match frames.message().await {
                 Ok(Some(frame)) => frame,
-                Ok(None) => return "the peer closed the connection".to_owned(),
-                Err(status) => return format!("connection lost: {}", root_cause(&status)),
+                Ok(None) => return Ok("the peer closed the connection".to_owned()),
+                Err(status) if is_undecodable(&status) => return Err(status.message().to_owned()),
+                Err(status) => return Ok(format!("connection lost: {}", root_cause(&status))),
             };
-            match assembly.add(frame) {
+            match assembly.add(frame, || links.packet_limit(link)) {
                 Ok(Some(packet)) => break NetEvent::Packet { link, packet },
                 // Only a sign of life, so it is not worth waiting for room.
-                Ok(None) => drop(events.try_send(NetEvent::Heard { link })),
-                Err(error) => return format!("cannot receive a packet: {error}"),
+                Ok(None) => drop(links.events.try_send(NetEvent::Heard { link })),
+                Err(error) => return Err(error.to_string()),
             }
         };
     }
-    "this process is exiting".to_owned()
+    Ok("this process is exiting".to_owned())
+}
+
+/// tonic's verdict on a frame that is too long or not protobuf. A transport error has a source.
+fn is_undecodable(status: &Status) -> bool {
+    matches!(status.code(), Code::OutOfRange | Code::Internal) && status.source().is_none()
 }
 
 /// The innermost error: the layers of the gRPC stack around it tell a user nothing.

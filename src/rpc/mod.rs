@@ -12,6 +12,7 @@ mod socket;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 mod proto {
     tonic::include_proto!("gradwell.v1");
@@ -28,6 +29,7 @@ use link::Links;
 pub use names::local_ip_towards;
 pub use secret::Secret;
 pub use status::Standing;
+pub use tls::{Tls, TlsArgs};
 
 /// Events not yet taken. When it is full, links stop reading, which holds their senders back.
 const MAX_WAITING_EVENTS: usize = 64;
@@ -56,9 +58,10 @@ pub enum NetEvent {
         link: u64,
         reason: String,
     },
-    /// The peer refused our secret, or wants one and we have none.
+    /// The two sides' secrets or TLS settings do not fit, so calling again will not help.
     Denied {
         link: u64,
+        reason: String,
     },
 }
 
@@ -68,6 +71,7 @@ pub struct Network {
     secret: Option<Secret>,
     insecure: bool,
     published: status::Published,
+    tls: Option<Tls>,
 }
 
 impl Network {
@@ -78,12 +82,18 @@ impl Network {
             secret,
             insecure,
             published: Arc::default(),
+            tls: None,
         };
         (network, receiver)
     }
 
+    pub fn with_tls(self, tls: Option<Tls>) -> Self {
+        Self { tls, ..self }
+    }
+
     /// Accepts links, which get odd numbers. Port 0 takes a free one.
     pub async fn listen(&self, address: &str) -> Result<SocketAddr> {
+        self.tls.as_ref().map_or(Ok(()), Tls::can_listen)?;
         let may_go_public = self.secret.is_some() || self.insecure;
         let listener = socket::listen(address, may_go_public).await?;
         let bound = listener.local_addr()?;
@@ -96,8 +106,12 @@ impl Network {
     pub fn dial(&self, link: u64, address: &str) {
         debug_assert!(link.is_multiple_of(2), "odd numbers are for accepted links");
         if let Some((link, outgoing)) = self.links.add(link) {
-            let secret = self.secret.clone();
-            tokio::spawn(client::dial(link, outgoing, address.to_owned(), secret));
+            tokio::spawn(client::dial(
+                link,
+                outgoing,
+                address.to_owned(),
+                self.clone(),
+            ));
         }
     }
 

@@ -1,74 +1,79 @@
 //! The accepting side of a link.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
-use std::{future, io};
+use std::{future, io, iter};
 
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
-use tokio_stream::StreamExt;
-use tokio_stream::adapters::Map;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_stream::{Stream, StreamExt};
 use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::{debug, warn};
 
-use super::frames::Outgoing;
-use super::link::{Incoming, Links};
+use super::link::Incoming;
 use super::proto::Frame;
 use super::proto::peer_server::{Peer, PeerServer};
 use super::socket::{Socket, SocketHandle};
-use super::{HTTP2_FRAME_BYTES, Network, Secret, WINDOW_BYTES, status};
+use super::{HTTP2_FRAME_BYTES, Network, Tls, WINDOW_BYTES, status};
 
 /// A connection that has opened no link by then is cut.
 const LINK_TIMEOUT: Duration = Duration::from_secs(30);
+/// Of more connections without a link the oldest is cut, so idle ones cannot keep a member out.
+const MAX_STRANGERS: usize = 128;
+const MAX_CALLS_PER_CONNECTION: u32 = 8;
 /// The pause after running out of file descriptors, which closing links may cure.
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 
 static NEXT_ACCEPTED: AtomicU64 = AtomicU64::new(1);
 
+type Sockets = mpsc::Sender<io::Result<Socket>>;
+
 /// Serves until the network is shut down.
 pub(super) fn serve(listener: TcpListener, network: Network) -> impl Future<Output = ()> {
-    let (links, secret) = (network.links.clone(), network.secret.clone());
-    let mut shut_down = links.watch_shutdown();
+    let mut shut_down = network.links.watch_shutdown();
     let (sockets, accepted) = mpsc::channel(1);
-    let service = Service {
-        links,
-        secret,
-        has_refused: AtomicBool::new(false),
-    };
     let serving = Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(HTTP2_FRAME_BYTES)
-        .add_service(PeerServer::new(service))
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .add_service(PeerServer::new(network.clone()))
         .add_service(status::monitor(&network))
         .add_service(status::health())
         .serve_with_incoming(ReceiverStream::new(accepted));
     async move {
         tokio::select! {
             _ = shut_down.wait_for(|&done| done) => {}
-            () = accept(listener, sockets) => {}
+            () = accept(listener, network.tls, sockets) => {}
             Err(error) = serving => warn!("no longer listening: {error}"),
         }
     }
 }
 
-async fn accept(listener: TcpListener, sockets: mpsc::Sender<io::Result<Socket>>) {
+async fn accept(listener: TcpListener, tls: Option<Tls>, sockets: Sockets) {
+    let mut strangers: VecDeque<(SocketHandle, Instant)> = VecDeque::new();
     loop {
-        let accepted = listener.accept().await;
+        strangers.retain(|(handle, _)| handle.is_stranger());
+        let cut_at = strangers.front().map(|(_, since)| *since + LINK_TIMEOUT);
+        if strangers.len() > MAX_STRANGERS || cut_at.is_some_and(|at| at <= Instant::now()) {
+            drop(strangers.pop_front().and_then(|(oldest, _)| oldest.claim()));
+            continue;
+        }
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = sleep_until(cut_at.unwrap_or_else(Instant::now)), if cut_at.is_some() => continue,
+        };
         match accepted.and_then(|(stream, _)| Socket::new(stream)) {
             Ok(socket) => {
-                let handle = socket.handle();
-                tokio::spawn(async move {
-                    sleep(LINK_TIMEOUT).await;
-                    drop(handle.claim());
-                });
-                if sockets.send(Ok(socket)).await.is_err() {
-                    return;
-                }
+                strangers.push_back((socket.handle(), Instant::now()));
+                tokio::spawn(hand_over(socket, tls.clone(), sockets.clone()));
+                // Callers that are ready get their turn before more are taken in.
+                tokio::task::yield_now().await;
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -79,40 +84,64 @@ async fn accept(listener: TcpListener, sockets: mpsc::Sender<io::Result<Socket>>
     }
 }
 
-struct Service {
-    links: Arc<Links>,
-    secret: Option<Secret>,
-    has_refused: AtomicBool,
+async fn hand_over(socket: Socket, tls: Option<Tls>, sockets: Sockets) {
+    let socket = match &tls {
+        Some(tls) => socket.answer_tls(tls).await,
+        None => Ok(socket),
+    };
+    match socket {
+        Ok(socket) => drop(sockets.send(Ok(socket)).await),
+        Err(error) => note_refusal(&format!("whose TLS handshake failed: {error}")),
+    }
+}
+
+/// A caller that keeps trying must not fill the log.
+fn note_refusal(why: &str) {
+    static HAS_REFUSED: AtomicBool = AtomicBool::new(false);
+    match HAS_REFUSED.swap(true, Ordering::Relaxed) {
+        false => warn!("refused a caller {why}"),
+        true => debug!("refused another caller {why}"),
+    }
+}
+
+impl Network {
+    /// Every call but health begins with this.
+    pub(super) fn admit<T>(&self, request: &Request<T>) -> Result<(), Status> {
+        let handle = request.extensions().get::<SocketHandle>();
+        if self.tls.is_some() && !handle.is_some_and(SocketHandle::is_encrypted) {
+            note_refusal("that does not use TLS");
+            return Err(Status::permission_denied("this job takes only TLS"));
+        }
+        if (self.secret.as_ref()).is_some_and(|secret| !secret.accepts(request.metadata())) {
+            note_refusal("that does not have this job's secret");
+            return Err(Status::unauthenticated("wrong or missing secret"));
+        }
+        Ok(())
+    }
 }
 
 #[tonic::async_trait]
-impl Peer for Service {
-    type LinkStream = Map<Outgoing, fn(Frame) -> Result<Frame, Status>>;
+impl Peer for Network {
+    type LinkStream = Pin<Box<dyn Stream<Item = Result<Frame, Status>> + Send>>;
 
     async fn link(
         &self,
         request: Request<Streaming<Frame>>,
     ) -> Result<Response<Self::LinkStream>, Status> {
-        if let Some(secret) = &self.secret
-            && !secret.accepts(request.metadata())
-        {
-            // A caller that keeps trying must not fill the log.
-            match self.has_refused.swap(true, Ordering::Relaxed) {
-                false => warn!("refused a caller that does not have this job's secret"),
-                true => debug!("refused another caller without the secret"),
-            }
-            return Err(Status::unauthenticated("wrong or missing secret"));
-        }
+        self.admit(&request)?;
         let handle = request.extensions().get::<SocketHandle>();
-        let Some(_socket) = handle.and_then(SocketHandle::claim) else {
+        let Some(socket) = handle.and_then(SocketHandle::claim) else {
             return Err(Status::failed_precondition("one link per connection"));
         };
         let number = NEXT_ACCEPTED.fetch_add(2, Ordering::Relaxed);
         let Some((link, outgoing)) = self.links.add(number) else {
             return Err(Status::unavailable("the process is exiting"));
         };
+        let complaint = link.complaint.clone();
+        let last_word = iter::once_with(move || complaint.get().cloned().map(Err)).flatten();
         let frames = request.into_inner();
-        tokio::spawn(link.run(future::ready(Ok(Incoming { frames, _socket }))));
-        Ok(Response::new(outgoing.map(Ok)))
+        tokio::spawn(link.run(future::ready(Ok(Incoming { frames, socket }))));
+        let stream = outgoing.map(Ok).chain(tokio_stream::iter(last_word));
+        Ok(Response::new(Box::pin(stream)))
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tonic::transport::server::Connected;
 
+use super::tls::{self, Encrypted, Tls};
 use super::{Secret, names};
 use crate::cluster::split_address;
 
@@ -96,13 +97,24 @@ pub(super) async fn connect(address: &str) -> Result<Socket> {
 /// A connection that can be cut from outside. The gRPC stack alone would wait for ever to finish
 /// writing to a frozen peer.
 pub(super) struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     control: Arc<Control>,
+    mismatch: Arc<OnceLock<String>>,
 }
+
+enum Stream {
+    Plain(TcpStream),
+    Encrypted(Box<Encrypted>),
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
 struct Control {
     duplicate: socket2::Socket,
     claimed: AtomicBool,
+    encrypted: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -119,8 +131,52 @@ impl Socket {
         let control = Arc::new(Control {
             duplicate,
             claimed: AtomicBool::new(false),
+            encrypted: AtomicBool::new(false),
         });
-        Ok(Self { stream, control })
+        Ok(Self {
+            stream: Stream::Plain(stream),
+            control,
+            mismatch: Arc::default(),
+        })
+    }
+
+    /// The caller's side of the handshake.
+    pub async fn start_tls(mut self, tls: &Tls, address: &str) -> Result<Self> {
+        if let Stream::Plain(stream) = self.stream {
+            let opened = tls.connect(stream, address).await.inspect_err(|error| {
+                if let Some(advice) = error.downcast_ref().and_then(tls::mismatch) {
+                    let _ = self.mismatch.set(advice);
+                }
+            });
+            self.stream = Stream::Encrypted(Box::new(opened?));
+        }
+        Ok(self)
+    }
+
+    /// A caller that begins no handshake stays plain, since health probes know no TLS.
+    pub async fn answer_tls(mut self, tls: &Tls) -> Result<Self> {
+        self.stream = match self.stream {
+            Stream::Plain(stream) if tls::is_wanted_by_caller(&stream).await => {
+                let stream = tls.accept(stream).await?;
+                self.control.encrypted.store(true, Ordering::Relaxed);
+                Stream::Encrypted(Box::new(stream))
+            }
+            stream => stream,
+        };
+        Ok(self)
+    }
+
+    /// Gets set if the two sides' TLS settings do not fit. A refused certificate shows only at the
+    /// first read, deep inside gRPC.
+    pub fn mismatch(&self) -> Arc<OnceLock<String>> {
+        self.mismatch.clone()
+    }
+
+    fn duplex(&mut self) -> Pin<&mut dyn Duplex> {
+        Pin::new(match &mut self.stream {
+            Stream::Plain(stream) => stream,
+            Stream::Encrypted(stream) => stream,
+        })
     }
 
     pub fn handle(&self) -> SocketHandle {
@@ -129,6 +185,16 @@ impl Socket {
 }
 
 impl SocketHandle {
+    /// Whether an accepted connection has made its handshake.
+    pub fn is_encrypted(&self) -> bool {
+        (self.0.upgrade()).is_some_and(|control| control.encrypted.load(Ordering::Relaxed))
+    }
+
+    /// Open, and without a link.
+    pub fn is_stranger(&self) -> bool {
+        (self.0.upgrade()).is_some_and(|control| !control.claimed.load(Ordering::Relaxed))
+    }
+
     /// Ties the connection's life to a link. `None` if it is gone or already has one.
     pub fn claim(&self) -> Option<SocketGuard> {
         let taken = self.0.upgrade()?.claimed.swap(true, Ordering::Relaxed);
@@ -159,7 +225,13 @@ impl AsyncRead for Socket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        let polled = self.duplex().poll_read(context, buffer);
+        if let Poll::Ready(Err(error)) = &polled
+            && let Some(advice) = tls::mismatch(error)
+        {
+            let _ = self.mismatch.set(advice);
+        }
+        polled
     }
 }
 
@@ -169,7 +241,7 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
+        self.duplex().poll_write(context, bytes)
     }
 
     fn poll_write_vectored(
@@ -177,7 +249,7 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+        self.duplex().poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -185,10 +257,10 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        self.duplex().poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        self.duplex().poll_shutdown(context)
     }
 }

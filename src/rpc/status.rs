@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Request, Response, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
-use super::link::root_cause;
+use super::Network;
+use super::link::Failure;
 use super::proto::monitor_client::MonitorClient;
 use super::proto::monitor_server::{Monitor, MonitorServer};
 use super::proto::{StatusReply, StatusRequest};
-use super::{Network, Secret};
 use crate::protocol::{Overview, Snapshot};
 
 /// These requests are all but empty, and anyone may send them.
@@ -31,25 +31,14 @@ pub(super) fn health() -> HealthServer<HealthService> {
         .max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
-pub(super) fn monitor(network: &Network) -> MonitorServer<Service> {
-    let service = Service {
-        published: network.published.clone(),
-        secret: network.secret.clone(),
-    };
-    MonitorServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES)
-}
-
-pub(super) struct Service {
-    published: Published,
-    secret: Option<Secret>,
+pub(super) fn monitor(network: &Network) -> MonitorServer<Network> {
+    MonitorServer::new(network.clone()).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 #[tonic::async_trait]
-impl Monitor for Service {
+impl Monitor for Network {
     async fn status(&self, call: Request<StatusRequest>) -> Result<Response<StatusReply>, Status> {
-        if (self.secret.as_ref()).is_some_and(|secret| !secret.accepts(call.metadata())) {
-            return Err(Status::unauthenticated("wrong or missing secret"));
-        }
+        self.admit(&call)?;
         let overview = self.published.lock().clone();
         let overview = overview.ok_or_else(|| Status::unavailable("it is only just starting"))?;
         let json = |job| serde_json::to_string(job).expect("a snapshot has only text keys");
@@ -70,23 +59,10 @@ impl Network {
 
     /// The caller bounds the wait.
     pub async fn ask_status(&self, address: &str) -> Result<Standing> {
-        let mut request = Request::new(StatusRequest {});
-        if let Some(secret) = &self.secret {
-            secret.sign(request.metadata_mut());
-        }
-        let socket = super::socket::connect(address).await?;
-        let channel = super::client::channel(socket, address).await;
-        let channel = channel.map_err(|cause| anyhow!("no gradwell answered: {cause}"))?;
-        let reply = match MonitorClient::new(channel).status(request).await {
-            Ok(reply) => reply.into_inner(),
-            Err(status) if status.code() == Code::Unauthenticated => bail!(
-                "it wants the job's secret; give that in {} or with --token_file",
-                Secret::VARIABLE
-            ),
-            Err(status) => bail!(
-                "it gave no status ({}); use a member's address from the cluster",
-                root_cause(&status)
-            ),
+        let ask = |channel, request| async { MonitorClient::new(channel).status(request).await };
+        let reply = match self.call(address, StatusRequest {}, ask).await {
+            Ok((reply, _socket)) => reply,
+            Err(Failure::Closed(reason) | Failure::Denied(reason)) => bail!(reason),
         };
         if reply.job_json.is_empty() {
             let ask = Some(reply.ask).filter(|address| !address.is_empty());

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
 use super::frames::{Assembly, FRAME_BYTES, Outgoing};
-use super::link::{FLUSH_TIMEOUT, MAX_QUEUED_PACKETS};
+use super::link::{FLUSH_TIMEOUT, MAX_GREETING_BYTES, MAX_QUEUED_PACKETS};
 use super::proto::Frame;
 use super::socket::Socket;
 use super::*;
@@ -17,6 +17,7 @@ use crate::protocol::Blob;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const DIALLED: u64 = 2;
+const ROOMY: u64 = 1 << 40;
 
 /// The first size is the head's. No two parts, and no two frames of a part, look alike.
 fn packet(sizes: &[usize]) -> Packet {
@@ -105,7 +106,15 @@ impl End {
 async fn pair() -> (End, End) {
     let (server, address) = End::listening("s").await;
     let client = End::dialling("s", &address).opened().await;
-    (client, server.opened().await)
+    greeted(client, server).await
+}
+
+/// Only an answered caller may send large packets.
+async fn greeted(mut client: End, server: End) -> (End, End) {
+    let server = server.opened().await;
+    server.send(&packet(&[1]));
+    client.receive().await;
+    (client, server)
 }
 
 /// A pair linked through a relay that passes on only the client's first `limit` bytes. Then it
@@ -126,7 +135,8 @@ async fn pair_with_fault(limit: u64) -> (End, End, JoinHandle<(TcpStream, Socket
         }
         (near, far)
     });
-    (client.opened().await, server.opened().await, sockets)
+    let (client, server) = greeted(client.opened().await, server).await;
+    (client, server, sockets)
 }
 
 fn frames_of(packet: &Packet) -> Vec<Frame> {
@@ -157,9 +167,9 @@ proptest! {
         let mut assembly = Assembly::default();
         for frame in frames {
             prop_assert_eq!(frame.chunks.iter().map(Bytes::len).sum::<usize>(), FRAME_BYTES);
-            prop_assert!(assembly.add(frame).unwrap().is_none());
+            prop_assert!(assembly.add(frame, || ROOMY).unwrap().is_none());
         }
-        prop_assert!(assembly.add(last).unwrap() == Some(sent));
+        prop_assert!(assembly.add(last, || ROOMY).unwrap() == Some(sent));
     }
 }
 
@@ -173,13 +183,17 @@ fn frames_that_contradict_their_sizes_are_errors() {
         frame(&[], &["a"]),
         frame(&[1], &["ab"]),
         frame(&[1], &["a", "b"]),
+        frame(&[1], &[""]),
+        frame(&[1, ROOMY], &["a"]),
+        frame(&[ROOMY / 2], &["a"]),
+        frame(&[1, u64::MAX, 1], &["a"]),
     ] {
-        assert!(Assembly::default().add(bad).is_err());
+        assert!(Assembly::default().add(bad, || ROOMY).is_err());
     }
     let mut assembly = Assembly::default();
-    let far_beyond_memory = assembly.add(frame(&[1 << 60], &["a"]));
+    let far_beyond_memory = assembly.add(frame(&[1 << 36], &["a"]), || ROOMY);
     assert!(far_beyond_memory.unwrap().is_none());
-    assert!(assembly.add(frame(&[1], &["a"])).is_err());
+    assert!(assembly.add(frame(&[1], &["a"]), || ROOMY).is_err());
 }
 
 #[tokio::test]
@@ -269,12 +283,31 @@ async fn a_receiver_that_takes_nothing_holds_the_sender_back_until_its_queue_ove
 }
 
 #[tokio::test]
+async fn a_caller_that_has_had_no_answer_may_send_only_small_packets() {
+    let (server, address) = End::listening("").await;
+    let mut client = End::dialling("", &address).opened().await;
+    client.send(&packet(&[1, MAX_GREETING_BYTES as usize]));
+    assert!(
+        server
+            .opened()
+            .await
+            .closed()
+            .await
+            .contains("above the limit")
+    );
+    assert!(client.closed().await.contains("above the limit"));
+}
+
+#[tokio::test]
 async fn only_callers_with_the_secret_are_heard() {
     let (server, address) = End::listening("sésame\n").await;
     for wrong in ["", "sesame"] {
         let mut client = End::dialling(wrong, &address);
         client.send(&packet(&[1]));
-        assert_eq!(client.news().await, NetEvent::Denied { link: DIALLED });
+        assert!(matches!(
+            client.news().await,
+            NetEvent::Denied { link: DIALLED, .. }
+        ));
     }
     assert!(server.events.is_empty());
     End::dialling("sésame", &address).opened().await;
@@ -347,6 +380,7 @@ async fn round_trips_never_stall() {
         let (server, address) = End::listening("").await;
         tell.send(address).unwrap();
         let mut server = server.opened().await;
+        server.send(&packet(&[1]));
         while let NetEvent::Packet { link, packet } = server.news().await {
             server.network.send(link, packet);
         }
@@ -354,6 +388,7 @@ async fn round_trips_never_stall() {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     std::thread::spawn(move || builder.enable_all().build().unwrap().block_on(echo));
     let mut client = End::dialling("", &address.await.unwrap()).opened().await;
+    client.receive().await;
     for (size, trips) in [(64, 20_000), (2 << 20, 500), (64 << 20, 10)] {
         let sent = packet(&[32, size]);
         let mut times = Vec::new();

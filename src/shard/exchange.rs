@@ -9,6 +9,7 @@ use tracing::debug;
 use super::flaw::{self, Flaw};
 use super::update::{self, Update};
 use super::{Output, Store, Task};
+use crate::cluster::memory_bytes;
 use crate::job::Mode;
 use crate::protocol::{Answer, Era, Ledger, LinkId, Load, Message, Push, Reply, Request, Tensors};
 
@@ -113,9 +114,18 @@ impl Exchange {
             }
         }
         if let Some(pull) = &request.pull {
+            let mut floats = 0;
             for ids in update::id_lists(&pull.ids, &self.store) {
                 self.store.check_ids(&ids)?;
+                let tables = self.store.layout().tables.iter().zip(ids);
+                floats += tables.map(|(t, ids)| t.dim * ids.len()).sum::<usize>();
             }
+            let (bytes, limit) = ((floats * size_of::<f32>()) as u64, memory_bytes() / 4);
+            ensure!(
+                bytes <= limit,
+                "a pull of {bytes} bytes is above {limit}, a quarter of the shard's memory; lower \
+                 train.batch_size or add ps"
+            );
         }
         Ok(())
     }

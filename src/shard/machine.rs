@@ -74,6 +74,8 @@ pub enum Done {
 
 #[derive(Default)]
 pub struct Shard {
+    /// If the process was given a `model_dir`, no leader can make it use another.
+    own_model_dir: Option<String>,
     notice: Notice,
     callers: BTreeSet<LinkId>,
     leaders: BTreeSet<LinkId>,
@@ -99,6 +101,13 @@ pub struct Shard {
 }
 
 impl Shard {
+    pub fn new(own_model_dir: Option<String>) -> Self {
+        Self {
+            own_model_dir,
+            ..Self::default()
+        }
+    }
+
     pub fn notice(&self) -> &Notice {
         &self.notice
     }
@@ -239,7 +248,11 @@ impl Shard {
         if let Command::Attach { job, nonce } = command {
             self.drop_transfers(out);
             let disk = Disk {
-                model_dir: job.model_dir.clone(),
+                model_dir: self
+                    .own_model_dir
+                    .as_ref()
+                    .unwrap_or(&job.model_dir)
+                    .clone(),
                 generation,
                 nonce,
             };
@@ -296,8 +309,8 @@ impl Shard {
     }
 
     fn load(&mut self, load: Load, out: &mut Vec<Output>) {
-        if load.index >= load.count || load.lanes == 0 {
-            return;
+        if let Err(error) = load.check() {
+            return self.fail(load.era, false, error.to_string(), out);
         }
         self.drop_transfers(out);
         (self.exchange, self.unsaved) = (None, false);

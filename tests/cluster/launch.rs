@@ -68,3 +68,26 @@ fn a_killed_child_is_restarted_a_bounded_number_of_times() {
     assert!(send_signal(pids(&launch, "ps 0")[1], SIGKILL));
     launch.exits(138).said("--max_restarts");
 }
+
+#[test]
+fn an_evaluator_scores_the_last_checkpoint_and_its_death_costs_nothing() {
+    let folder = Folder::new();
+    let flags = format!("launch --evaluator {}", folder.counting_job(200));
+    folder
+        .gradwell(&flags)
+        .exits(2)
+        .said("no rows for --evaluator");
+
+    let flags = flags + " --set data.eval=rows.csv";
+    let scores = folder.gradwell(&flags).exits(0).stdout();
+    let last = r#""global_step":600,"#;
+    let is_score = |line: &str| line.contains(last) && !line.contains("stop_reason");
+    assert!(scores.lines().any(is_score), "{scores}");
+
+    let mut launch = folder.gradwell(&(flags + " --max_restarts 0"));
+    let mut launch = launch.set("train.epochs=5 train.step_delay_ms=5").start();
+    launch.wait_for("this is evaluator");
+    assert!(send_signal(pids(&launch, "evaluator")[0], SIGKILL));
+    launch.exits(0).said("going on without it");
+    folder.assert_each_row_counted(5);
+}

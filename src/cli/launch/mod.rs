@@ -6,11 +6,10 @@ mod relay;
 mod supervisor;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::ffi::{OsStr, OsString};
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
@@ -19,9 +18,10 @@ use tokio::sync::mpsc;
 use tracing::info;
 
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
-use crate::cluster::{Cluster, Identity, Role};
+use crate::cluster::{self, Cluster, Identity, Role};
+use crate::data::Split;
 use crate::report::Monitoring;
-use crate::rpc::Secret;
+use crate::rpc::{Secret, Tls};
 use crate::{data, job, storage};
 use child::Spawner;
 use supervisor::{Action, Event, Supervisor};
@@ -44,6 +44,9 @@ pub struct Args {
     /// Add a coordinator, which leads and does not work
     #[arg(long)]
     coordinator: bool,
+    /// Add an evaluator, which scores each new checkpoint beside the training
+    #[arg(long)]
+    evaluator: bool,
     /// How often each process is restarted after being killed
     #[arg(long, value_name = "N", default_value_t = 10)]
     max_restarts: u32,
@@ -93,8 +96,13 @@ fn check(args: &Args) -> Result<()> {
     )?;
     let loaded = job::load(config, &args.job.sets)?;
     let root = args.job.data_root.as_ref().unwrap_or(&loaded.data_root);
-    data::list_files(&loaded.job, root)?;
-    Ok(())
+    let files = data::list_files(&loaded.job, root)?;
+    let holds_rows_out = (loaded.job.data.as_ref()).is_none_or(|data| data.holdout.is_some());
+    ensure!(
+        !args.evaluator || holds_rows_out || files.iter().any(|file| file.split == Split::Eval),
+        "the job has no rows for --evaluator to score; set data.eval or data.holdout"
+    );
+    Tls::load(&args.process.tls)?.map_or(Ok(()), |tls| tls.can_listen())
 }
 
 fn announce_new_run() -> Result<PathBuf> {
@@ -110,6 +118,7 @@ fn local_cluster(args: &Args) -> Result<(Cluster, ports::Reservations)> {
         (Role::Coordinator, args.coordinator.into()),
         (Role::Ps, args.ps),
         (Role::Worker, args.workers),
+        (Role::Evaluator, args.evaluator.into()),
     ];
     let identities: Vec<_> = (counts.into_iter())
         .flat_map(|(role, count)| (0..count).map(move |index| Identity { role, index }))
@@ -126,7 +135,8 @@ fn local_cluster(args: &Args) -> Result<(Cluster, ports::Reservations)> {
 
 /// Everything on a child's command line but its own name.
 fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path) -> Vec<OsString> {
-    let mut flags = Vec::new();
+    let tls = &args.process.tls;
+    let mut flags = Vec::from_iter(tls.tls_mutual.then(|| "--tls_mutual".into()));
     let mut add = |name: &str, value: &dyn AsRef<OsStr>| {
         // One word, since a value may begin with a dash.
         let mut flag = OsString::from(format!("--{name}="));
@@ -136,9 +146,13 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     for (name, path) in [
         ("config", &args.job.config),
         ("data_root", &args.job.data_root),
+        ("tls_ca", &tls.tls_ca),
+        ("tls_cert", &tls.tls_cert),
+        ("tls_key", &tls.tls_key),
     ] {
         path.iter().for_each(|path| add(name, path));
     }
+    tls.tls_name.iter().for_each(|name| add("tls_name", name));
     add("model_dir", &model_dir);
     args.job.sets.iter().for_each(|set| add("set", set));
     let threads = args.process.threads.unwrap_or_else(|| share_of_cores(args));
@@ -168,7 +182,7 @@ fn first_leader(args: &Args) -> Identity {
 }
 
 fn share_of_cores(args: &Args) -> usize {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let cores = cluster::cores(&cluster::process_env);
     (cores / (args.workers as usize + usize::from(args.chief))).max(1)
 }
 
@@ -180,6 +194,7 @@ fn spelling(value: &impl ValueEnum) -> String {
 async fn supervise(cluster: &Cluster, spawner: &Spawner, max_restarts: u32) -> Result<u8> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
+    let mut warning = signal(SignalKind::user_defined1())?;
     let (exits, mut exited) = mpsc::channel(cluster.members.len());
     let mut children = BTreeMap::new();
     let (mut supervisor, mut actions) = Supervisor::new(cluster, max_restarts);
@@ -203,6 +218,7 @@ async fn supervise(cluster: &Cluster, spawner: &Spawner, max_restarts: u32) -> R
             biased;
             _ = interrupt.recv() => Event::Interrupt,
             _ = terminate.recv() => Event::Terminate,
+            _ = warning.recv() => Event::Terminate,
             Some((who, ending)) = exited.recv() => Event::Ended(who, ending),
             () = timer, if deadline.is_some() => Event::Deadline,
         };

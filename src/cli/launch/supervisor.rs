@@ -10,6 +10,8 @@ use crate::cluster::{Cluster, Identity, Role};
 
 /// Once the job is over, how long the others get to exit by themselves.
 const EXIT_GRACE: Duration = Duration::from_secs(10);
+/// After a finished job, how long the evaluator gets to score the last checkpoint.
+const EVALUATOR_GRACE: Duration = Duration::from_secs(600);
 /// From SIGTERM to SIGKILL, as in Kubernetes and Slurm.
 const STOP_GRACE: Duration = Duration::from_secs(30);
 
@@ -43,8 +45,16 @@ pub(super) enum Action {
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Running,
-    Over { stop_at: Instant },
-    Stopping { kill_at: Instant },
+    Over {
+        stop_at: Instant,
+    },
+    /// Only the evaluator is left.
+    Scoring {
+        stop_at: Instant,
+    },
+    Stopping {
+        kill_at: Instant,
+    },
     Killing,
 }
 
@@ -85,7 +95,9 @@ impl Supervisor {
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Over { stop_at: at } | Phase::Stopping { kill_at: at } => Some(at),
+            Phase::Over { stop_at: at }
+            | Phase::Scoring { stop_at: at }
+            | Phase::Stopping { kill_at: at } => Some(at),
             Phase::Running | Phase::Killing => None,
         }
     }
@@ -98,7 +110,8 @@ impl Supervisor {
                 self.asked_to_stop = true;
                 self.stop(now)
             }
-            (Event::Deadline, Phase::Over { .. }) => {
+            (Event::Interrupt | Event::Terminate, Phase::Scoring { .. }) => self.stop(now),
+            (Event::Deadline, Phase::Over { .. } | Phase::Scoring { .. }) => {
                 warn!("the job is over; stopping {}", self.names());
                 self.stop(now)
             }
@@ -112,6 +125,20 @@ impl Supervisor {
         if self.alive.is_empty() {
             return vec![Action::Exit(self.outcome())];
         }
+        if self.alive.iter().all(|one| one.role == Role::Evaluator)
+            && matches!(self.phase, Phase::Running | Phase::Over { .. })
+        {
+            if self.outcome() != DONE {
+                return self.stop(now);
+            }
+            let secs = EVALUATOR_GRACE.as_secs();
+            info!(
+                "waiting up to {secs} s for {} to score the last checkpoint",
+                self.names()
+            );
+            let stop_at = now + EVALUATOR_GRACE;
+            self.phase = Phase::Scoring { stop_at };
+        }
         actions
     }
 
@@ -122,6 +149,12 @@ impl Supervisor {
             Ending::Exited(TERMINATED) => "was stopped".to_owned(),
             // It has waited long enough already, and the others keep their own time.
             Ending::Exited(PEER_AWAY) => return Vec::new(),
+            Ending::Exited(code) if who.role == Role::Evaluator => {
+                if code != DONE {
+                    warn!("{who} exited with code {code}; the job does not depend on it");
+                }
+                return Vec::new();
+            }
             Ending::Exited(code) => {
                 self.job_over(now, who, code);
                 return Vec::new();
@@ -199,17 +232,26 @@ mod tests {
     const PS: Identity = member(Role::Ps, 0);
     const LEADER: Identity = member(Role::Worker, 0);
     const WORKER: Identity = member(Role::Worker, 1);
+    const EVALUATOR: Identity = member(Role::Evaluator, 0);
 
     struct Rig(Supervisor, Instant);
 
     impl Rig {
         fn new(max_restarts: u32) -> Self {
+            Self::of(&[PS, LEADER, WORKER], max_restarts)
+        }
+
+        fn of(members: &[Identity], max_restarts: u32) -> Self {
             let cluster = Cluster {
-                members: [PS, LEADER, WORKER].map(|who| (who, String::new())).into(),
+                members: members.iter().map(|&who| (who, String::new())).collect(),
                 ..Cluster::local()
             };
             let (supervisor, starts) = Supervisor::new(&cluster, max_restarts);
-            assert_eq!(starts, [PS, LEADER, WORKER].map(Action::Start));
+            assert!(
+                starts
+                    .into_iter()
+                    .eq(members.iter().copied().map(Action::Start))
+            );
             Self(supervisor, Instant::now())
         }
 
@@ -272,6 +314,32 @@ mod tests {
         assert_eq!(rig.pass(EXIT_GRACE), to(&[PS], Signal::Terminate));
         assert_eq!(rig.pass(STOP_GRACE), to(&[PS], Signal::Kill));
         assert_eq!(rig.end(PS, Killed(9)), [Action::Exit(DONE)]);
+    }
+
+    #[test]
+    fn an_evaluator_never_decides_the_outcome() {
+        let mut rig = Rig::of(&[EVALUATOR, PS, LEADER], 1);
+        assert_eq!(rig.end(EVALUATOR, Killed(9)), [Action::Start(EVALUATOR)]);
+        assert_eq!(rig.end(EVALUATOR, Exited(FAILED)), []);
+        assert_eq!(rig.0.deadline(), None);
+        assert_eq!(rig.end(LEADER, Exited(DONE)), []);
+        assert_eq!(rig.end(PS, Exited(DONE)), [Action::Exit(DONE)]);
+    }
+
+    #[test]
+    fn an_evaluator_is_awaited_for_a_bounded_time_and_only_after_a_finished_job() {
+        let stop = to(&[EVALUATOR], Signal::Terminate);
+        for code in [DONE, FAILED, PEER_AWAY] {
+            let mut rig = Rig::of(&[EVALUATOR, PS, LEADER], 1);
+            assert_eq!(rig.end(LEADER, Exited(code)), []);
+            let mut actions = rig.end(PS, Exited(code));
+            if code == DONE {
+                assert_eq!(actions, []);
+                actions = rig.pass(EVALUATOR_GRACE);
+            }
+            assert_eq!(actions, stop);
+            assert_eq!(rig.end(EVALUATOR, Exited(TERMINATED)), [Action::Exit(code)]);
+        }
     }
 
     #[test]

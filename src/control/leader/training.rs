@@ -18,6 +18,12 @@ const MAX_NAMED_BLOCKS: usize = 8;
 impl Leader {
     pub(super) fn reported(&mut self, link: LinkId, mut report: Report, links: &mut Links) {
         if report.era.is_some() && report.era == self.era {
+            // A step outside the plan would reach no shard, and every later cut would wait for it.
+            let steps = self
+                .blueprint
+                .as_ref()
+                .map_or(0, |known| known.plan.steps());
+            report.finished = report.finished.intersection(&vec![(0, steps)].into());
             let before = self.done.count();
             self.done.add_all(&report.finished);
             self.note_progress(before);

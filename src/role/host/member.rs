@@ -88,6 +88,10 @@ fn scan(chore: &Chore, job: &Job, root: &Path) -> Result<Finding> {
 
 fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<Vec<Arc<Unit>>> {
     let Blueprint { job, plan, .. } = &kit.blueprint;
+    ensure!(
+        lane < plan.lanes() && !steps.is_empty() && steps.end <= plan.rest_of_task(steps.start).end,
+        "the leader asked for steps {steps:?} of lane {lane}, which are not in one task of the plan"
+    );
     let (count, window) = (
         (steps.end - steps.start) as usize,
         job.train.local_steps as usize,
@@ -110,6 +114,11 @@ fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<Vec<Arc<Unit>>> {
 }
 
 pub fn read_eval(kit: &Kit, batch: usize) -> Result<Arc<Unit>> {
+    let batches = kit.blueprint.plan.eval_batches();
+    ensure!(
+        batch < batches,
+        "there is no evaluation batch {batch} of {batches}"
+    );
     if !kit.blueprint.job.has_data() {
         return Ok(Unit::new(kit, vec![Batch::without_data()]));
     }

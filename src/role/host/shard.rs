@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Host;
 use crate::checkpoint::{self, Damaged, ModelDir};
-use crate::shard::{Disk, Done, PartProgress, Store, Task};
+use crate::cluster::memory_bytes;
+use crate::model::Layout;
+use crate::shard::{Disk, Done, PartProgress, Store, Task, dense_range};
 
 impl Host {
     pub(super) fn for_shard(&self, task: Task) -> Done {
@@ -17,9 +19,15 @@ impl Host {
                 layout,
                 index,
                 count,
-            } => Done::Initialised {
-                era,
-                store: Arc::new(Store::new(Arc::new(layout), index, count)),
+            } => match check_room(&layout, index, count) {
+                Ok(()) => Done::Initialised {
+                    era,
+                    store: Arc::new(Store::new(Arc::new(layout), index, count)),
+                },
+                Err(error) => Done::LoadedPart {
+                    era,
+                    progress: attempt(|| Err(error)),
+                },
             },
             Task::LoadPart {
                 era,
@@ -64,6 +72,25 @@ impl Host {
         Some(self.model_dir(&disk.model_dir))
             .filter(|dir| dir.has_claim(disk.generation, &disk.nonce))
     }
+}
+
+fn check_room(layout: &Layout, index: usize, count: usize) -> Result<()> {
+    let held = dense_range(layout.dense_len(), index, count);
+    let floats = layout.variables.iter().map(|variable| {
+        let all = variable.range();
+        let here = all.start.max(held.start)..all.end.min(held.end);
+        // The weights, their optimizer state, a gradient and a copy being pulled.
+        here.len() * (variable.rule.slots() + 3)
+    });
+    let needed = (floats.sum::<usize>() * size_of::<f32>()) as u64;
+    ensure!(
+        needed <= memory_bytes(),
+        "shard {index} of {count} needs {} MB of memory but its process has {} MB; add memory or \
+         more ps",
+        needed / 1_000_000,
+        memory_bytes() / 1_000_000
+    );
+    Ok(())
 }
 
 fn attempt(step: impl FnOnce() -> Result<PartProgress>) -> PartProgress {

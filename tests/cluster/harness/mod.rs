@@ -3,6 +3,7 @@
 // Each module of tests uses its own part of the harness.
 #![allow(dead_code)]
 
+pub mod caller;
 mod endless;
 mod process;
 mod relay;
