@@ -8,13 +8,13 @@ use anyhow::Result;
 use super::Report;
 use crate::cli::flags::ProcessFlags;
 use crate::cluster::Cluster;
-use crate::rpc::{NetEvent, Network, Secret};
+use crate::rpc::{NetEvent, Network, Secret, Tls};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
 enum Answer {
     Yes,
-    Denied,
+    Denied(String),
     No(String),
 }
 
@@ -44,11 +44,11 @@ pub fn check(cluster: &Cluster, flags: &ProcessFlags, report: &mut Report) {
             Some(Answer::Yes) => "answers".into(),
             Some(Answer::No(reason)) => format!("does not answer ({reason})"),
             None => format!("does not answer within {PATIENCE:?}"),
-            Some(Answer::Denied) => {
+            Some(Answer::Denied(reason)) => {
                 report.problems.push(format!(
-                    "{name} at {address} refuses our secret; give every process the same GRADWELL_TOKEN"
+                    "{name} at {address} refuses our secret or TLS: {reason}"
                 ));
-                "answers, but refuses our secret".into()
+                "answers, but refuses our secret or TLS".into()
             }
         };
         report.lines.push(format!("  {name} at {address} {answer}"));
@@ -57,12 +57,14 @@ pub fn check(cluster: &Cluster, flags: &ProcessFlags, report: &mut Report) {
 
 fn ask(addresses: &[&String], flags: &ProcessFlags) -> Result<BTreeMap<usize, Answer>> {
     let secret = Secret::load(flags.token_file.as_deref())?;
+    let tls = Tls::load(&flags.tls)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let mut answers = BTreeMap::new();
     runtime.block_on(async {
         let (network, mut events) = Network::new(secret, flags.insecure);
+        let network = network.with_tls(tls);
         for (index, address) in addresses.iter().enumerate() {
             network.dial(2 * index as u64, address);
         }
@@ -72,7 +74,7 @@ fn ask(addresses: &[&String], flags: &ProcessFlags) -> Result<BTreeMap<usize, An
         {
             let (link, answer) = match event {
                 NetEvent::Opened { link } => (link, Answer::Yes),
-                NetEvent::Denied { link } => (link, Answer::Denied),
+                NetEvent::Denied { link, reason } => (link, Answer::Denied(reason)),
                 NetEvent::Closed { link, reason } => (link, Answer::No(reason)),
                 _ => continue,
             };
