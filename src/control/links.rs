@@ -257,7 +257,13 @@ impl Links {
         }
         self.redial();
 
-        for (&line, dial) in self.dials.iter_mut().filter(|(_, dial)| !dial.up) {
+        let is_down = |line| self.dials.get(&line).is_some_and(|dial| !dial.up);
+        // A leader has two lines to each shard, and one wait speaks for both.
+        let awaited: Vec<_> = (self.dials.keys().copied())
+            .filter(|&line| is_down(line))
+            .filter(|line| !matches!(*line, Line::Exchange(shard) if is_down(Line::Lead(shard))))
+            .collect();
+        for (&line, dial) in (self.dials.iter_mut()).filter(|(line, _)| awaited.contains(line)) {
             let whom = format!("{} ({})", dial.name(), dial.trouble);
             if let Err(outcome) = dial
                 .waiting

@@ -302,6 +302,28 @@ fn sigterm_to_a_ps_checkpoints_first() {
 }
 
 #[test]
+fn a_leader_stopped_after_its_ps_still_names_the_saved_weights() {
+    in_both_modes(&[("ps", 1), ("worker", 1)], "", |job| {
+        job["ps 0"].signal(SIGTERM);
+        job.take("ps 0").exits(143);
+        job["worker 0"].wait_for("lost ps 0");
+        job.audit(0);
+    });
+}
+
+#[test]
+fn a_job_whose_model_dir_is_taken_away_fails_and_says_so() {
+    let folder = Folder::new();
+    let mut job = Endless::new(&folder, Mode::Async, LED_BY_CHIEF, "");
+    job.start_all();
+    std::fs::rename(folder.path("model"), folder.path("moved")).unwrap();
+    job["ps 0"].signal(SIGTERM);
+    job.take(CHIEF).exits(1).said("deleted or replaced");
+    job["worker 0"].exits(1).said("chief 0 ended the job");
+    assert!(!folder.path("model").exists());
+}
+
+#[test]
 fn workers_join_and_leave() {
     in_both_modes(&[("ps", 2), ("worker", 1)], "", |job| {
         let join = format!("--join {}", job.cluster.address("ps", 0));

@@ -85,11 +85,10 @@ impl Leader {
         let has_claim = self.shards.generation() > 0;
         if has_claim {
             // The digest describes the steps counted beside it, or is left out.
-            let manifest = self
-                .saving
-                .latest
-                .clone()
-                .filter(|_| self.saving.is_sealed());
+            let manifest = self.saving.latest.clone().filter(|saved| {
+                self.saving.is_sealed()
+                    || (outcome.code == Code::Terminated && saved.ledger == self.done)
+            });
             let trained = manifest
                 .as_ref()
                 .map_or(&self.done, |manifest| &manifest.ledger);
@@ -149,7 +148,7 @@ impl Leader {
             .saving
             .latest
             .as_ref()
-            .filter(|_| self.saving.is_sealed())
+            .filter(|saved| self.saving.is_sealed() || saved.ledger == self.done)
         {
             Some(saved) => format!(
                 "stopped at step {}; the same command resumes",

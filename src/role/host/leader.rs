@@ -21,6 +21,7 @@ pub struct Tenure {
     term: u64,
     model_dir: ModelDir,
     generation: u64,
+    nonce: String,
     _hold: Hold,
 }
 
@@ -61,6 +62,14 @@ impl Host {
                     .map_err(failing(Code::Failed))?;
                 if latest.is_some_and(|(generation, ..)| generation > tenure.generation) {
                     return Err(superseded());
+                }
+                // Writing on would leave checkpoints without a job, or among those of another.
+                if !tenure.model_dir.has_claim(tenure.generation, &tenure.nonce) {
+                    return Err(failing(Code::Failed)(anyhow::anyhow!(
+                        "{} was deleted or replaced while the job ran, or cannot be read; put it \
+                         back and start the job again",
+                        tenure.model_dir.describe()
+                    )));
                 }
                 in_tenure(&tenure.model_dir, work).map_err(failing(Code::Failed))
             }
@@ -181,6 +190,7 @@ impl Host {
                 term,
                 model_dir,
                 generation,
+                nonce: nonce.clone(),
                 _hold: hold,
             }));
         }
