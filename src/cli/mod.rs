@@ -61,12 +61,12 @@ enum Command {
     Init(init::Args),
     /// Verify a job, its data and its cluster, and print the model; trains nothing
     #[command(after_help = check::EXAMPLES)]
-    Check(train::Args),
+    Check(Box<train::Args>),
     /// Train on a whole cluster on this machine, on free ports
     #[command(
         after_help = "Example:\n  gradwell launch --ps 2 --workers 4 --config job.json --model_dir run"
     )]
-    Launch(launch::Args),
+    Launch(Box<launch::Args>),
     /// Print this process's role as JSON; connects to nothing
     #[command(
         after_help = "Example:\n  gradwell whoami --cluster cluster.json --job_name worker --task_index 1"

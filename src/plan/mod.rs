@@ -162,6 +162,10 @@ impl Plan {
         start..start.saturating_add(self.task_steps).min(epoch_end)
     }
 
+    pub fn is_in_one_task(&self, steps: &Range<u64>) -> bool {
+        !steps.is_empty() && steps.end <= self.task(steps.start).end
+    }
+
     /// From `step` to the end of its task.
     pub fn rest_of_task(&self, step: u64) -> Range<u64> {
         step..self.task(step).end.min(self.steps)

@@ -13,6 +13,8 @@ use crate::harness::*;
 const SHAPE: &[(&str, usize)] = &[("ps", 1), ("worker", 1)];
 const MAX_PEAK_KB: u64 = 300_000;
 
+type Parts<'a> = &'a [&'a [u8]];
+
 #[track_caller]
 fn assert_small(process: &Process) {
     let status = fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
@@ -48,7 +50,7 @@ async fn bad_frames_and_heads_get_an_error_while_the_job_trains_on() {
         );
 
         let large = vec![0; 5 << 20];
-        let frames: [(&[u64], &[&[u8]], &str); 7] = [
+        let frames: [(&[u64], Parts, &str); 7] = [
             (&[], &[b"x"], "out of order"),
             (&[1], &[b"xy"], "longer than announced"),
             (&[1], &[b"x", b"y"], "more parts"),
@@ -204,7 +206,7 @@ async fn a_ps_refuses_absurd_loads_and_requests_and_then_serves_a_sane_one() {
         json!({"request": {"era": era(1), "id": 1, "wire": "f32", "push": push}})
     };
     let many_ids = vec![0; 8 << 20];
-    let requests: [(Value, &[&[u8]], &str); 5] = [
+    let requests: [(Value, Parts, &str); 5] = [
         (pull(1, 1), &[&many_ids], "a pull of"),
         (push(7, 0), &[], "no lane 7"),
         (push(0, 1), &[&[0; 3]], "dense values"),

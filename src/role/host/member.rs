@@ -89,7 +89,7 @@ fn scan(chore: &Chore, job: &Job, root: &Path) -> Result<Finding> {
 fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<Vec<Arc<Unit>>> {
     let Blueprint { job, plan, .. } = &kit.blueprint;
     ensure!(
-        lane < plan.lanes() && !steps.is_empty() && steps.end <= plan.rest_of_task(steps.start).end,
+        lane < plan.lanes() && plan.is_in_one_task(&steps),
         "the leader asked for steps {steps:?} of lane {lane}, which are not in one task of the plan"
     );
     let (count, window) = (
