@@ -58,7 +58,7 @@ struct CommandLine {
 enum Command {
     /// Look at a table and print a job that trains on it
     #[command(after_help = init::EXAMPLES)]
-    Init(init::Args),
+    Init(Box<init::Args>),
     /// Verify a job, its data and its cluster, and print the model; trains nothing
     #[command(after_help = check::EXAMPLES)]
     Check(Box<train::Args>),

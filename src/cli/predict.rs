@@ -47,7 +47,7 @@ pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
         bail!("--keep {name} would give two columns of that name; rename it in the data");
     }
     stream.keep(&args.keep)?;
-    out.write_all(&to_csv(&[args.keep.clone()], &[columns])?)?;
+    out.write_all(&to_csv(std::slice::from_ref(&args.keep), &[columns])?)?;
     let mut round = Round::read(&mut stream);
     loop {
         let score = |workspace: &mut Workspace, (batch, kept): &(Batch, Vec<_>)| {

@@ -86,8 +86,29 @@ pub(super) fn keys_in(lines: &[u8]) -> Vec<String> {
 
 fn each_cell(line: &[u8], take: &mut dyn FnMut(&str, String)) -> serde_json::Result<()> {
     let line = compose(decode(line.trim_ascii()));
-    flatten("", serde_json::from_str(&line)?, take);
+    let object = serde_json::from_str(&line)
+        .or_else(|error| serde_json::from_str(&without_nan(&line)).map_err(|_| error))?;
+    flatten("", object, take);
     Ok(())
+}
+
+/// Python writes a missing number as a bare `NaN`, which JSON does not have.
+fn without_nan(line: &str) -> String {
+    let (mut in_string, mut result) = (false, String::new());
+    for piece in line.split_inclusive('"') {
+        result += &if in_string {
+            piece.to_owned()
+        } else {
+            piece.replace("NaN", "null")
+        };
+        let backslashes = piece
+            .bytes()
+            .rev()
+            .skip(1)
+            .take_while(|&byte| byte == b'\\');
+        in_string ^= backslashes.count() % 2 == 0;
+    }
+    result
 }
 
 /// A nested key is named by its path, as in `user.age`. A list stays JSON text.

@@ -68,7 +68,12 @@ pub(super) fn evident_mark(text: &str) -> Option<DecimalMark> {
 }
 
 fn split_sign(text: &str) -> (f64, &str) {
-    match text.strip_prefix(['-', '\u{2212}']) {
+    let in_brackets = || text.strip_prefix('(')?.strip_suffix(')');
+    // Accountants write a debt as `(12.50)` or `12.50-`.
+    let negative = text
+        .strip_prefix(['-', '\u{2212}'])
+        .or(text.strip_suffix('-'));
+    match negative.or_else(in_brackets) {
         Some(rest) => (-1.0, rest),
         None => (1.0, text.strip_prefix('+').unwrap_or(text)),
     }

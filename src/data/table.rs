@@ -91,16 +91,19 @@ impl Table {
             opening != [Some(&b'['), Some(&b'{')],
             "it is one JSON list; write an object on each line, as `jq -c '.[]'` does"
         );
-        let is_json = format.map_or(opening == [Some(&b'{'), Some(&b'"')], |format| {
-            format == Format::Jsonl
-        });
+        // Not the first line alone, so that a stray one is reported as a bad row.
+        let mut first_lines = self.head.split(|&byte| byte == b'\n').take(2);
+        let opens_object = opening == [Some(&b'{'), Some(&b'"')]
+            || first_lines
+                .any(|line| line.starts_with(b"{\"") && line.trim_ascii().ends_with(b"}"));
+        let is_json = format.map_or(opens_object, |format| format == Format::Jsonl);
         if !is_json {
             return Ok(None);
         }
         let keys = jsonl::keys_in(&self.head);
         ensure!(
             !keys.is_empty() || opening[0].is_none(),
-            "its first lines hold no whole JSON object; write each on one line, as `jq -c .` does"
+            "its first lines hold no whole JSON object; write each on one line that ends in a line feed, as `jq -c .` does"
         );
         Ok(Some(keys))
     }

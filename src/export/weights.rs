@@ -48,7 +48,7 @@ impl Export<'_> {
     }
 
     fn description(&self) -> Value {
-        let head = |head: &Head| json!({"input": self.graph.nodes[head.node].name, "classes": head.classes(), "mean": head.mean, "deviation": head.deviation});
+        let head = |head: &Head| json!({"input": self.graph.nodes[head.node].name, "classes": head.classes(), "mean": head.mean, "deviation": head.deviation, "log": head.log});
         json!({
             "format": DESCRIPTION_FORMAT,
             "missing": self.missing,

@@ -40,11 +40,9 @@ pub fn audit(config: &Path, sets: &[String]) -> Audit {
                 .is_some();
         }
     }
-    audit.has_sound_model = audit.note(job.model.validate()).is_some()
-        & audit.note(job.optimizer.validate()).is_some()
-        & ["features", "model", "optimizer"]
-            .into_iter()
-            .all(is_intact);
+    audit.has_sound_model = is_intact("features")
+        & (is_intact("model") && audit.note(job.model.validate()).is_some())
+        & (is_intact("optimizer") && audit.note(job.optimizer.validate()).is_some());
     for (section, keys) in value.as_object().into_iter().flatten() {
         for (key, setting) in keys.as_object().into_iter().flatten() {
             if let Ok(alone) = json::typed(&json!({section: {key: setting}}))
@@ -55,7 +53,7 @@ pub fn audit(config: &Path, sets: &[String]) -> Audit {
         }
     }
     // Without the keys that were taken out, the rules between sections would mislead.
-    if is_intact("data") && is_intact("features") && is_intact("train") {
+    if value == original {
         audit.note(job.validate());
     }
     audit.readable = (is_readable && (job.has_data() || is_intact("data"))).then_some(job);

@@ -126,6 +126,8 @@ pub struct HeadSpec {
     /// The layer predicts (label − `mean`) / `deviation`, and the loss is in those units.
     pub mean: Option<f32>,
     pub deviation: Option<f32>,
+    /// The label is first replaced by its sign times ln(1 + its size).
+    pub log: Option<bool>,
     /// This head's factor in the total loss.
     pub weight: Option<f32>,
 }
@@ -325,6 +327,7 @@ impl HeadSpec {
                 ("target", self.target.is_some()),
                 ("mean", self.mean.is_some()),
                 ("deviation", self.deviation.is_some()),
+                ("log", self.log.is_some()),
             ];
             refuse_other_keys(key, "a head that predicts classes", &given, &[])?;
         }

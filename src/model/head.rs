@@ -11,7 +11,7 @@ use super::graph::Node;
 use super::layers::sigmoid;
 use super::metrics::Tally;
 use crate::data::{Batch, LabelSchema, Schema};
-use crate::job::{HeadKind, HeadSpec, RegressionLoss};
+use crate::job::{HeadKind, HeadSpec, RegressionLoss, signed_log};
 use crate::kernels::flush;
 
 /// A confident, right answer has a gradient so small that the products behind it would be
@@ -26,6 +26,8 @@ pub struct Head {
     /// A regression predicts `mean` plus `deviation` times its values.
     pub mean: f32,
     pub deviation: f32,
+    /// That is then the logarithm of the prediction, as `signed_log` takes it.
+    pub log: bool,
     weight: f32,
     task: Task,
 }
@@ -56,7 +58,7 @@ pub fn outputs_for(spec: &HeadSpec, schema: &Schema) -> usize {
 
 fn kind_of(spec: &HeadSpec, schema: &Schema, width: usize) -> HeadKind {
     spec.kind.unwrap_or(match &schema.label {
-        _ if spec.mean.or(spec.deviation).is_some() => HeadKind::Regression,
+        _ if spec.mean.or(spec.deviation).is_some() || spec.log.is_some() => HeadKind::Regression,
         _ if spec.loss.is_some() || spec.target.is_some() => HeadKind::Regression,
         Some(LabelSchema::Classes(classes)) if classes.len() == 2 && width != 2 => HeadKind::Binary,
         Some(LabelSchema::Classes(_)) => HeadKind::MultiClass,
@@ -126,6 +128,9 @@ pub fn class_weights(named: &BTreeMap<String, f32>, heads: &[Head]) -> Result<Ve
 }
 
 impl Head {
+    /// Keeps a row with an extreme feature from an astronomical prediction.
+    pub const MAX_LOG_DEVIATIONS: f32 = 5.0;
+
     pub fn new(spec: &HeadSpec, index: usize, node: &Node, schema: &Schema) -> Result<Self> {
         let width = node.width();
         let (task, needed) = match kind_of(spec, schema, width) {
@@ -161,13 +166,28 @@ impl Head {
             width,
             mean: spec.mean.unwrap_or(0.0),
             deviation: spec.deviation.unwrap_or(1.0),
+            log: spec.log == Some(true),
             weight: spec.weight.unwrap_or(1.0),
             task,
         })
     }
 
     fn scaled(&self, target: f32) -> f32 {
+        let target = if self.log {
+            signed_log(target.into()) as f32
+        } else {
+            target
+        };
         (target - self.mean) / self.deviation
+    }
+
+    fn unscaled(&self, output: f32) -> f32 {
+        if !self.log {
+            return output * self.deviation + self.mean;
+        }
+        let limit = Self::MAX_LOG_DEVIATIONS;
+        let logarithm = output.clamp(-limit, limit) * self.deviation + self.mean;
+        libm::expm1f(logarithm.abs()).copysign(logarithm)
     }
 
     /// Their names by number, or none for a regression.
@@ -238,10 +258,10 @@ impl Head {
         let classes = match &self.task {
             Task::Binary(classes) | Task::MultiClass(classes) => classes.len(),
             Task::Regression(_, target) => {
-                let squared = |(row, outputs)| {
-                    let target = self.scaled(target.of_row(batch, row));
-                    let error = mean_error(RegressionLoss::SquaredError, outputs, target);
-                    weight(row) * error * f64::from(self.deviation).powi(2)
+                let squared = |(row, outputs): (usize, &[f32])| {
+                    let predictions = Vec::from_iter(outputs.iter().map(|&x| self.unscaled(x)));
+                    let target = target.of_row(batch, row);
+                    weight(row) * mean_error(RegressionLoss::SquaredError, &predictions, target)
                 };
                 tally.squared_error = rows.map(squared).sum();
                 return;
@@ -290,11 +310,9 @@ impl Head {
     /// Appends one row's cells.
     pub fn predict(&self, outputs: &[f32], cells: &mut Vec<String>) {
         match &self.task {
-            Task::Regression(..) => cells.extend(
-                outputs
-                    .iter()
-                    .map(|&output| cell(output * self.deviation + self.mean)),
-            ),
+            Task::Regression(..) => {
+                cells.extend(outputs.iter().map(|&output| cell(self.unscaled(output))))
+            }
             Task::Binary(classes) => {
                 cells.extend([
                     classes[class_of(outputs)].clone(),

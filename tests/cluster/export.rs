@@ -151,7 +151,7 @@ fn several_classes_with_missing_and_unseen_values() {
 fn regression() {
     check_table(
         json!({"column": "amount", "type": "number"}),
-        json!({"preset": "linear", "heads": [{"mean": 1.2, "deviation": 0.6}]}),
+        json!({"preset": "linear", "heads": [{"mean": 1.2, "deviation": 0.6}, {"log": true, "deviation": 0.4}]}),
     );
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::{info, warn};
 
 use super::Corrections;
+use super::numbers::Numbers;
 use super::table::{MOSTLY, Table};
 use crate::data::{loose, read_date};
 use crate::job::DatePart;
@@ -29,12 +30,18 @@ const DATE_FORMATS: [&str; 13] = [
 const ID_WORDS: [&str; 9] = [
     "id", "key", "code", "zip", "zipcode", "postcode", "sku", "isbn", "uid",
 ];
+/// So are those named for one of these, with or without `id`.
+const OWNERS: [&str; 14] = [
+    "user", "item", "customer", "product", "store", "shop", "movie", "account", "merchant",
+    "device", "session", "patient", "campaign", "seller",
+];
 /// And under these, if no two are the same.
 const ROW_WORDS: [&str; 8] = [
     "index", "idx", "row", "rownames", "no", "nr", "number", "unnamed",
 ];
 /// The most spellings among numbers or dates that are taken for missing values.
 const MAX_STRAY_SPELLINGS: usize = 5;
+const MANY_VALUES: usize = 1000;
 /// How many columns one message names.
 const MAX_NAMED: usize = 12;
 
@@ -47,6 +54,8 @@ pub enum Content {
     Quantity {
         numbers: Numbers,
         has_gaps: bool,
+        /// Many different whole numbers that repeat. The model may read them both ways.
+        may_be_ids: bool,
     },
     Category {
         distinct: usize,
@@ -57,46 +66,6 @@ pub enum Content {
         format: String,
         days: Numbers,
     },
-}
-
-pub struct Numbers {
-    pub sorted: Vec<f64>,
-    pub mean: f64,
-    pub deviation: f64,
-}
-
-impl Numbers {
-    pub fn new(mut sorted: Vec<f64>) -> Self {
-        sorted.sort_by(f64::total_cmp);
-        let count = sorted.len() as f64;
-        let mean = sorted.iter().sum::<f64>() / count;
-        let squares: f64 = sorted.iter().map(|x| (x - mean).powi(2)).sum();
-        Self {
-            sorted,
-            mean,
-            deviation: (squares / count).sqrt(),
-        }
-    }
-
-    pub fn quantile(&self, share: f64) -> f64 {
-        self.sorted[((self.sorted.len() - 1) as f64 * share) as usize]
-    }
-
-    pub fn distinct(&self) -> usize {
-        self.sorted.chunk_by(|a, b| a == b).count()
-    }
-
-    pub fn are_whole(&self) -> bool {
-        self.sorted.iter().all(|x| x.fract() == 0.0)
-    }
-
-    pub fn skewness(&self) -> f64 {
-        let cubes = self
-            .sorted
-            .iter()
-            .map(|x| ((x - self.mean) / self.deviation).powi(3));
-        cubes.sum::<f64>() / self.sorted.len() as f64
-    }
 }
 
 enum Verdict {
@@ -229,7 +198,17 @@ impl Judge<'_> {
             if self.wish.is_some() || !self.holds_ids(&numbers) {
                 self.adopt(&odd, "a number", strays);
                 let has_gaps = has_gaps || !odd.is_empty();
-                return Ok(Verdict::Use(Content::Quantity { numbers, has_gaps }));
+                let distinct = self.counts.len();
+                let may_be_ids = are_ids
+                    && self.wish.is_none()
+                    && distinct > MANY_VALUES
+                    && 5 * self.rows() > 8 * distinct
+                    && !self.are_mostly_round();
+                return Ok(Verdict::Use(Content::Quantity {
+                    numbers,
+                    has_gaps,
+                    may_be_ids,
+                }));
             }
             if !self.is_mostly_unique() {
                 info!("{name}: read as ids, not as a quantity; see --number");
@@ -301,7 +280,8 @@ impl Judge<'_> {
     fn holds_ids(&self, numbers: &Numbers) -> bool {
         let words = name_words(self.name());
         let is_named = words.last().is_some_and(|word| is_id_word(word))
-            || words.first().is_some_and(|word| word == "id");
+            || words.first().is_some_and(|word| word == "id")
+            || matches!(&words[..], [word] if OWNERS.contains(&word.as_str()));
         let is_padded =
             |text: &&str| matches!(text.as_bytes(), [b'0', b'0'..=b'9', _, ..]) && is_id(text);
         let (low, high, distinct) = (
@@ -309,16 +289,17 @@ impl Judge<'_> {
             numbers.quantile(1.0),
             self.counts.len(),
         );
-        let round = self
-            .counts
-            .keys()
-            .filter(|text| text.ends_with('0'))
-            .count();
         let are_scattered = low >= 1e4
             && high - low > 100.0 * distinct as f64
-            && 2 * round < distinct
+            && !self.are_mostly_round()
             && self.rows() >= 5 * distinct;
         numbers.are_whole() && (is_named || are_scattered || self.counts.keys().any(is_padded))
+    }
+
+    /// As prices and salaries are.
+    fn are_mostly_round(&self) -> bool {
+        let round = self.counts.keys().filter(|text| text.ends_with(['0', '9']));
+        2 * round.count() > self.counts.len()
     }
 
     fn date_format(&self, flags: &Corrections) -> Result<Option<String>> {
@@ -359,9 +340,6 @@ fn is_id(text: &str) -> bool {
 }
 
 fn is_id_word(word: &str) -> bool {
-    const OWNERS: [&str; 8] = [
-        "user", "item", "customer", "product", "store", "order", "movie", "row",
-    ];
     ID_WORDS.contains(&word)
         || word
             .strip_suffix("id")

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::columns::{Column, Content, Numbers};
+use super::columns::{Column, Content};
+use super::numbers::Numbers;
 use super::print::{drop_nulls, rounded};
-use crate::job::signed_log;
 
 /// More quantities than this become one vector, to keep the job short.
 const MAX_SEPARATE_NUMBERS: usize = 20;
 const MAX_VOCABULARY: usize = 1000;
-const LONG_TAIL_SKEWNESS: f64 = 2.0;
 const MIN_ROWS_FOR_BUCKETS: u64 = 2000;
 const BUCKETS: usize = 10;
 /// A value that this many rows share, on average, can have a weight of its own.
@@ -38,12 +37,20 @@ pub fn choose(columns: &[Column], rows: u64) -> Features {
     let (mut plain, mut long_tailed) = (Vec::new(), Vec::new());
     for Column { name, content } in columns {
         match content {
-            Content::Quantity { numbers, .. } if are_joined => match has_long_tail(numbers) {
+            Content::Quantity { numbers, .. } if are_joined => match numbers.has_long_tail() {
                 true => long_tailed.push(name),
                 false => plain.push(name),
             },
-            Content::Quantity { numbers, has_gaps } => {
-                features.add_quantity(name, numbers, *has_gaps, rows)
+            Content::Quantity {
+                numbers,
+                has_gaps,
+                may_be_ids,
+            } => {
+                features.add_quantity(name, numbers, *has_gaps, rows);
+                if *may_be_ids {
+                    features.add(name, "_as_id", json!({"type": "identity"}));
+                    features.keep_last_wide();
+                }
             }
             &Content::Category { distinct, are_ids } => {
                 let kind = match (are_ids, distinct) {
@@ -79,7 +86,7 @@ impl Features {
 
     fn add_quantity(&mut self, column: &str, numbers: &Numbers, has_gaps: bool, rows: u64) {
         self.add(column, "", json!({"type": "numeric"}));
-        if has_long_tail(numbers) {
+        if numbers.has_long_tail() {
             self.keep_last_wide();
             self.add(column, "_log", json!({"type": "numeric", "log": true}));
         }
@@ -148,12 +155,6 @@ impl Features {
         }
         name
     }
-}
-
-fn has_long_tail(numbers: &Numbers) -> bool {
-    let skewness = numbers.skewness().abs();
-    let logs = || Numbers::new(numbers.sorted.iter().map(|&x| signed_log(x)).collect());
-    skewness > LONG_TAIL_SKEWNESS && logs().skewness().abs() < 0.6 * skewness
 }
 
 /// Quantiles of the values above the least, so that a column of mostly zeros still gets them all.

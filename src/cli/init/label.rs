@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use super::Task;
-use super::columns::{Numbers, name_words};
+use super::columns::name_words;
+use super::numbers::Numbers;
 use super::table::{MOSTLY, Table};
 use crate::data::loose;
 use crate::job::MAX_CLASSES;

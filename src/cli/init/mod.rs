@@ -1,17 +1,19 @@
 //! `gradwell init`: a job for a user's table.
 //!
 //! `table` tidies a sample of the rows, `label` and `columns` judge what they hold, and `features`
-//! and `recipe` write the job. Each guess that a user might not expect is logged with its cure.
+//! and `recipe` write the job, with the help of a `trial`. Each guess that a user might not expect is logged with its cure.
 
 mod columns;
 mod example;
 mod features;
 mod label;
+mod numbers;
 mod print;
 mod recipe;
 mod table;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::path::{Path, PathBuf};
 
@@ -152,12 +154,12 @@ fn job_for(args: &Args) -> Result<Value> {
     print::drop_nulls(&mut data);
     let mut job = json!({"data": data, "features": features.specs});
     recipe::add_training(&mut job, &features, &label, train_rows);
-    Job::from_value(job.clone())?;
-    let about = if table.sample.is_whole() {
-        ""
-    } else {
-        "about "
-    };
+    if trial::is_worthwhile(&Job::from_value(job.clone())?, train_rows, features.width) {
+        let mut choices = recipe::variations(&job, &label);
+        let jobs = choices.iter().cloned().map(Job::from_value);
+        job = choices.swap_remove(trial::best(&jobs.collect::<Result<Vec<_>>>()?)?);
+    }
+    let about = if table.is_whole() { "" } else { "about " };
     info!(
         "{about}{rows} rows; save the job and train it with: gradwell --config FILE --model_dir DIR"
     );

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::features::Features;
 use super::label::Label;
+use super::numbers::Numbers;
 use super::print::{drop_nulls, rounded};
 
 /// Fewer rows leave none to spare.
@@ -18,6 +19,8 @@ const MOST_EPOCHS: u64 = 1000;
 /// L2 factors on the loss summed over all rows. The linear one is scikit-learn's default.
 const NETWORK_PENALTY: f64 = 10.0;
 const LINEAR_PENALTY: f64 = 0.5;
+/// What trials multiply the network's penalty by.
+const PENALTY_FACTORS: [f64; 4] = [1.0, 3.0, 0.2, 0.04];
 /// Fewer leave too few held out to tell the best epoch from a lucky one.
 const MIN_ROWS_TO_KEEP_BEST: u64 = 5000;
 /// With more inputs than this, the linear half's steps add up and must be smaller.
@@ -79,17 +82,39 @@ pub fn add_training(job: &mut Value, features: &Features, label: &Label, rows: u
     drop_nulls(job);
 }
 
+/// The job itself, then with other penalties, and with the logarithm of a long-tailed label.
+pub fn variations(job: &Value, label: &Label) -> Vec<Value> {
+    let mut jobs = vec![job.clone(); PENALTY_FACTORS.len()];
+    for (job, factor) in jobs.iter_mut().zip(PENALTY_FACTORS) {
+        let l2 = job["optimizer"]["l2"].as_f64().unwrap_or(0.0) * factor;
+        job["optimizer"]["l2"] = rounded(l2, l2 / 10.0);
+    }
+    if let Label::Quantity(numbers) = label
+        && numbers.has_long_tail()
+    {
+        let mut heads = regression_heads(&numbers.logarithms());
+        heads[0]["log"] = true.into();
+        for mut job in jobs.clone() {
+            job["model"]["heads"] = heads.clone();
+            jobs.push(job);
+        }
+    }
+    jobs
+}
+
+fn regression_heads(labels: &Numbers) -> Value {
+    let [mean, deviation] =
+        [labels.mean, labels.deviation].map(|x| rounded(x, labels.deviation / 100.0));
+    json!([{"type": "regression", "mean": mean, "deviation": deviation}])
+}
+
 fn model(features: &Features, label: &Label, rows: u64) -> Value {
     let wide: Vec<_> = features.names().collect();
     let mut deep = wide.clone();
     deep.retain(|name| !features.wide_only.contains(*name));
     let heads = match label {
         Label::Classes(_) => None,
-        Label::Quantity(numbers) => {
-            let [mean, deviation] =
-                [numbers.mean, numbers.deviation].map(|x| rounded(x, numbers.deviation / 100.0));
-            Some([json!({"type": "regression", "mean": mean, "deviation": deviation})])
-        }
+        Label::Quantity(numbers) => Some(regression_heads(numbers)),
     };
     json!({
         "preset": "wide_and_deep",

@@ -195,6 +195,31 @@ fn what_is_ambiguous_is_refused_with_its_cure() {
 }
 
 #[test]
+fn a_clean_table_gets_a_lighter_penalty_than_a_noisy_one() {
+    let penalty = |label: fn(u64, u64, u64) -> u64| {
+        let text = table("a,b,y", 300, |row| {
+            let (a, b) = (noise(row, 40), noise(row, 41));
+            format!("{a},{b},{}", label(row, a, b))
+        });
+        init(&text, "y")["optimizer"]["l2"].as_f64().unwrap()
+    };
+    let (clean, noisy) = (
+        penalty(|_, a, b| a.abs_diff(b)),
+        penalty(|row, _, _| noise(row, 1000)),
+    );
+    assert!(5.0 * clean <= noisy, "{clean} and {noisy}");
+}
+
+#[test]
+fn a_label_that_grows_by_factors_is_learnt_as_its_logarithm() {
+    let text = table("a,b,y", 300, |row| {
+        let (a, b) = (noise(row, 40), noise(row, 41));
+        format!("{a},{b},{}", 100.0 * 1.1f64.powi((a + b) as i32))
+    });
+    assert_eq!(init(&text, "y")["model"]["heads"][0]["log"], true);
+}
+
+#[test]
 fn every_example_is_a_job() {
     for name in clap::builder::TypedValueParser::possible_values(&example::names()).unwrap() {
         Job::from_json(&example::job(name.get_name(), None).unwrap()).unwrap();

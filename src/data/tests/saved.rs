@@ -27,6 +27,8 @@ fn every_way_of_saving_gives_the_clean_rows() {
         encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
         CLEAN.replace('ü', "u\u{308}").into(),
         CLEAN.replace(',', "\t").into(),
+        CLEAN.replace("-2.5", "(2.5)").into(),
+        JSON.replace("null", "NaN").into(),
         format!("sep=;\n{european}").into(),
         european.replace("1234", "1.234").into(),
         european.replace("1234", "1\u{a0}234").into(),
@@ -110,7 +112,7 @@ fn a_stated_decimal_mark_settles_thousands() {
         "1 2",
         "--1",
         "inf",
-        "(5)",
+        "(-5)",
         "$",
         "1,234.5,6",
     ] {

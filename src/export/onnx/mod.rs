@@ -136,13 +136,29 @@ impl Layers<'_> {
     }
 }
 
+/// A regression's values in the label's units.
+fn unscaled(onnx: &Builder, head: &Head, values: Value) -> Value {
+    let stretch = |values| onnx.by("Add", onnx.by("Mul", values, head.deviation), head.mean);
+    if !head.log {
+        return stretch(values);
+    }
+    let limit = Head::MAX_LOG_DEVIATIONS;
+    let logarithm = stretch(onnx.op("Clip", &[values, onnx.scalar(-limit), onnx.scalar(limit)]));
+    let size = onnx.by("Sub", onnx.op("Exp", &[onnx.op("Abs", &[logarithm])]), 1f32);
+    onnx.op("Mul", &[onnx.op("Sign", &[logarithm]), size])
+}
+
 fn add_outputs(onnx: &Builder, head: &Head, values: Value, prefix: &str) {
     let shape: &[usize] = if head.width == 1 { &[] } else { &[head.width] };
     let values = onnx.reshape_rows(values, shape);
     let prediction = format!("{prefix}{PREDICTION}");
     let Some(classes) = head.classes() else {
-        let values = onnx.by("Add", onnx.by("Mul", values, head.deviation), head.mean);
-        return onnx.output(&prediction, values, DataType::Float, shape);
+        return onnx.output(
+            &prediction,
+            unscaled(onnx, head, values),
+            DataType::Float,
+            shape,
+        );
     };
     let (class, name, probabilities) = if head.width == 1 {
         let class = onnx.cast(onnx.by("Greater", values, 0f32), DataType::Int64);
