@@ -14,8 +14,9 @@ use super::proto::Frame;
 use crate::protocol::{Blob, Packet};
 
 /// The most payload in one frame: small enough to be copied within a core's cache, and with its
-/// header still under a power of two. It measured fastest among sizes from 32 KB to 1 MB.
-pub(super) const FRAME_BYTES: usize = 500_000;
+/// header still under a power of two.
+/// In training, 500 KB took more CPU time and 60 KB no less.
+pub(super) const FRAME_BYTES: usize = 120_000;
 /// The most address space set aside for a part on the word of its size alone.
 const MAX_RESERVED_BYTES: usize = 128 << 20;
 
