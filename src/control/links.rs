@@ -103,8 +103,7 @@ impl Links {
             up: false,
             next_try: self.io.now,
             pause: FIRST_REDIAL,
-            // A leader's own member calls the same shards.
-            waiting: Waiting::quiet_if(matches!(line, Line::Lead(_))),
+            waiting: Waiting::default(),
             trouble: "no answer".into(),
             twin_since: None,
         };

@@ -13,18 +13,9 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(3);
 pub struct Waiting {
     /// When the wait began, and when it is next mentioned.
     times: Option<(Now, Now)>,
-    is_quiet: bool,
 }
 
 impl Waiting {
-    /// For a wait that another part of the process already mentions.
-    pub fn quiet_if(is_quiet: bool) -> Self {
-        Self {
-            times: None,
-            is_quiet,
-        }
-    }
-
     pub fn end(&mut self) {
         self.times = None;
     }
@@ -50,7 +41,7 @@ impl Waiting {
             );
             return Err(Outcome::new(Code::PeerAway, message));
         }
-        if now >= *reminder && !self.is_quiet {
+        if now >= *reminder {
             *reminder = now + REMINDER_INTERVAL;
             info!(
                 "waiting for {}: {} s of at most {limit_secs}",

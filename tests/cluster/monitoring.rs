@@ -191,11 +191,16 @@ fn curves_stay_right_across_a_rollback_and_a_change_of_leader() {
             pair[0]["step"].as_u64() < pair[1]["step"].as_u64(),
             "{pair:?}"
         );
-        // The toy's loss falls with every step, so one from before the rollback would stand out.
-        assert!(
-            pair[0]["loss"].as_f64() >= pair[1]["loss"].as_f64(),
-            "{pair:?}"
-        );
+    }
+    // The toy's loss follows from its step, so one from before the rollback, 250 steps on, would
+    // stand out. Workers report apart from the shards, so a point may be somewhat off its step.
+    for point in &points {
+        let Some(loss) = point["loss"].as_f64() else {
+            continue;
+        };
+        let step_of_loss = (loss / 1e4).ln() / (2.0 * (1.0 - 2e-4_f64).ln());
+        let ahead = step_of_loss - point["step"].as_f64().unwrap();
+        assert!((-250.0..100.0).contains(&ahead), "{point}");
     }
     assert_eq!(points[0]["step"], 1);
     assert!(points.iter().any(|point| point["step"] == 601));

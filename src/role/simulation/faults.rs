@@ -36,7 +36,7 @@ impl World {
             .filter_map(|slot| self.life(slot))
             .collect();
         let longest = [50, 1500, 6000][self.rng.below(3) as usize];
-        let (time, kind) = (self.millis(longest), self.rng.below(14));
+        let (time, kind) = (self.millis(longest), self.rng.below(15));
         let name = self.processes[slot].settings.me.identity;
         let now = self.now;
         let note = |what: &str| tracing::info!("{now:?} FAULT {what} ({name}, {time:?})");
@@ -53,8 +53,7 @@ impl World {
             }
             3 | 4 => {
                 note("freeze");
-                let thaw = &mut self.processes[slot].frozen_until;
-                *thaw = (now + time).max(*thaw);
+                self.freeze(slot, time);
             }
             5 | 6 => {
                 note(&format!(
@@ -90,6 +89,14 @@ impl World {
                 note("slow the next use of the disk");
                 self.processes[slot].disk_delay = time;
             }
+            14 => {
+                note("restart it while another sleeps, and then cannot hear of the new era");
+                self.kill(life);
+                self.after(Duration::ZERO, Occurrence::Start(slot));
+                self.freeze(other, Duration::from_millis(600));
+                self.network
+                    .partition(other, 0, now + Duration::from_secs(2));
+            }
             _ => {
                 note("kill all, and resume on another cluster");
                 // No other checkpoint could stand in for the best.
@@ -100,6 +107,11 @@ impl World {
             }
         }
         true
+    }
+
+    fn freeze(&mut self, slot: usize, time: Duration) {
+        let thaw = &mut self.processes[slot].frozen_until;
+        *thaw = (self.now + time).max(*thaw);
     }
 
     pub fn replace_cluster(&mut self) {
