@@ -18,6 +18,10 @@ pub struct Batch {
     pub labels: Vec<f32>,
     /// How much each row counts. Empty when every row counts once.
     pub weights: Vec<f32>,
+    /// Like `labels`, for each of the schema's extra labels.
+    pub extra_labels: Vec<Vec<f32>>,
+    /// A key for each row's `data.group`. Empty without that, or without labels.
+    pub groups: Vec<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +29,12 @@ pub enum Input {
     /// Row after row, channels last.
     Dense(Vec<f32>),
     /// Row `r` has `ids[offsets[r]..offsets[r + 1]]`, which is empty for a missing value.
-    Categorical { offsets: Vec<u32>, ids: Vec<u64> },
+    Categorical {
+        offsets: Vec<u32>,
+        ids: Vec<u64>,
+        /// One for each id. Empty when all are 1.
+        weights: Vec<f32>,
+    },
 }
 
 impl Batch {

@@ -163,6 +163,7 @@ impl Encoder {
             schema: Schema {
                 inputs: Vec::new(),
                 label: Some(label),
+                ..Schema::default()
             },
             row_bytes: row_bytes(job, &survey.image_shape),
             features: Vec::new(),
@@ -175,7 +176,11 @@ impl Encoder {
             let columns = &survey.columns[values.clone()];
             let (transform, kind) = encoder.transform(spec, columns, &survey.image_shape)?;
             let name = spec.name.clone();
-            encoder.schema.inputs.push(InputSchema { name, kind });
+            encoder.schema.inputs.push(InputSchema {
+                name,
+                kind,
+                is_list: false,
+            });
             encoder.features.push(Feature {
                 transform,
                 values: values.clone(),
@@ -295,6 +300,7 @@ impl Encoder {
                 true => numbers(rows, label - NUMBER_BYTES..label),
                 false => Vec::new(),
             },
+            ..Batch::default()
         }
     }
 }
@@ -322,7 +328,11 @@ impl Feature {
                     ids.extend(id_at(row, self.bytes.start));
                     offsets.push(ids.len() as u32);
                 }
-                Input::Categorical { offsets, ids }
+                Input::Categorical {
+                    offsets,
+                    ids,
+                    weights: Vec::new(),
+                }
             }
         }
     }

@@ -5,6 +5,10 @@ pub struct Schema {
     pub inputs: Vec<InputSchema>,
     /// `None` for a job without data.
     pub label: Option<LabelSchema>,
+    /// Each of `data.extra_labels`, with its column.
+    pub extra_labels: Vec<(String, LabelSchema)>,
+    /// The job has `data.group`.
+    pub has_groups: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +16,8 @@ pub struct InputSchema {
     /// The feature's name in the job.
     pub name: String,
     pub kind: InputKind,
+    /// A row may have several ids, and weights for them.
+    pub is_list: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -43,6 +43,12 @@ pub struct DataSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<String>,
     pub label: LabelSpec,
+    /// More columns to predict, each by a head of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub extra_labels: Vec<LabelSpec>,
+    /// A column, such as the user, within whose values the AUC per group compares rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
     /// A column of numbers: how much each row counts in the loss and the metrics.
     pub weight: Option<String>,
     #[serde(default)]

@@ -29,7 +29,7 @@ pub struct Bags<'a, T> {
 impl<'a> Bags<'a, u64> {
     pub fn of(batch: &'a Batch, feature: usize) -> Self {
         match &batch.inputs[feature] {
-            Input::Categorical { offsets, ids } => Self {
+            Input::Categorical { offsets, ids, .. } => Self {
                 offsets,
                 items: ids,
             },

@@ -118,7 +118,7 @@ fn dense(batch: &Batch, input: usize) -> &[f32] {
 
 fn ids(batch: &Batch, input: usize) -> Vec<Option<u64>> {
     match &batch.inputs[input] {
-        Input::Categorical { offsets, ids } => offsets
+        Input::Categorical { offsets, ids, .. } => offsets
             .windows(2)
             .map(|row| ids[row[0] as usize..row[1] as usize].first().copied())
             .collect(),

@@ -21,6 +21,7 @@ fn dense(name: &str, shape: &[usize]) -> InputSchema {
         kind: InputKind::Dense {
             shape: shape.into(),
         },
+        is_list: false,
     }
 }
 
@@ -28,6 +29,7 @@ fn categorical(name: &str, size: Option<u64>) -> InputSchema {
     InputSchema {
         name: name.into(),
         kind: InputKind::Categorical { size },
+        is_list: true,
     }
 }
 
@@ -39,6 +41,7 @@ fn schema(inputs: impl Into<Vec<InputSchema>>, label: LabelSchema) -> Schema {
     Schema {
         inputs: inputs.into(),
         label: Some(label),
+        ..Schema::default()
     }
 }
 
@@ -82,7 +85,11 @@ fn random_batch(schema: &Schema, rows: usize, seed: u64) -> Batch {
                 }
                 offsets.push(ids.len() as u32);
             }
-            Input::Categorical { offsets, ids }
+            Input::Categorical {
+                offsets,
+                ids,
+                weights: Vec::new(),
+            }
         }
     };
     let inputs = schema.inputs.iter().map(input).collect();
@@ -94,7 +101,7 @@ fn random_batch(schema: &Schema, rows: usize, seed: u64) -> Batch {
         rows,
         inputs,
         labels: (0..rows).map(label).collect(),
-        weights: Vec::new(),
+        ..Batch::default()
     }
 }
 

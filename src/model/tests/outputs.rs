@@ -16,7 +16,7 @@ pub fn batch(values: &[f32], labels: &[f32]) -> Batch {
         rows: labels.len(),
         inputs: vec![Input::Dense(values.into())],
         labels: labels.into(),
-        weights: Vec::new(),
+        ..Batch::default()
     }
 }
 
@@ -44,6 +44,7 @@ fn each_layer_computes_what_it_says() {
     batch.inputs.push(Input::Categorical {
         offsets: vec![0, 3],
         ids: vec![2, 0, 2],
+        weights: Vec::new(),
     });
     let watched = Trainer::new(build(model, &schema)).step(&batch).watched;
     let expected: [&[f64]; 8] = [

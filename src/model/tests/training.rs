@@ -29,13 +29,14 @@ fn each_visit_of_a_row_can_add_exactly_one() {
     let optimizer = json!({"type": "sgd", "learning_rate": 1});
     let mut trainer = Trainer::new(try_build(model, optimizer, &schema).unwrap());
     let row = |id| Batch {
-        weights: Vec::new(),
         rows: 1,
         inputs: vec![Input::Categorical {
             offsets: vec![0, 1],
             ids: vec![id],
+            weights: Vec::new(),
         }],
         labels: vec![1e6],
+        ..Batch::default()
     };
     for id in [9, 999_999, 9, 9] {
         trainer.step(&row(id));
