@@ -134,6 +134,11 @@ impl Builder {
         self.op_with("Concat", values, [("axis", Setting::Int(axis))])
     }
 
+    /// Adds a last axis of length 1.
+    pub fn unsqueeze(&self, value: Value) -> Value {
+        self.op("Unsqueeze", &[value, self.list(&[-1i64])])
+    }
+
     /// Gives each row this shape.
     pub fn reshape_rows(&self, value: Value, shape: &[usize]) -> Value {
         let sizes: Vec<i64> = [-1]

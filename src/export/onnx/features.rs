@@ -7,8 +7,41 @@ use super::columns::{Columns, NO_ID, without};
 use super::proto::DataType;
 use crate::data::{CROSS_LANES, Encoding, Recipe, ScaledColumn};
 
-/// For each feature, its floats, or else one id a row, which is [`NO_ID`] for a missing value.
-pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Value> {
+#[derive(Clone, Copy)]
+pub enum Encoded {
+    Floats(Value),
+    Ids(Bag),
+}
+
+/// A categorical feature. Each tensor is [rows, n], where n is 1 unless the feature is a list.
+#[derive(Clone, Copy)]
+pub struct Bag {
+    /// Integers. 0 where there is none.
+    pub ids: Value,
+    /// Floats: 1 where there is an id, else 0.
+    pub present: Value,
+    /// Floats: like `present`, but the id's weight for 1.
+    pub weights: Value,
+}
+
+impl Encoded {
+    pub fn floats(self) -> Value {
+        match self {
+            Self::Floats(floats) => floats,
+            Self::Ids(_) => unreachable!("the model was built on these features"),
+        }
+    }
+
+    pub fn bag(self) -> Bag {
+        match self {
+            Self::Ids(bag) => bag,
+            Self::Floats(_) => unreachable!("the model was built on these features"),
+        }
+    }
+}
+
+/// One for each feature.
+pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Encoded> {
     let mut encoded: BTreeMap<&str, Value> = BTreeMap::new();
     for feature in features {
         let value = match &feature.encoding {
@@ -72,7 +105,23 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Val
     }
     features
         .iter()
-        .map(|feature| encoded[feature.name.as_str()])
+        .map(
+            |feature| match (&feature.encoding, encoded[feature.name.as_str()]) {
+                (Encoding::Numeric { .. } | Encoding::Image { .. }, floats) => {
+                    Encoded::Floats(floats)
+                }
+                (_, ids) => {
+                    let ids = onnx.unsqueeze(ids);
+                    let is_there = onnx.op("Not", &[onnx.by("Equal", ids, NO_ID)]);
+                    let present = onnx.cast(is_there, DataType::Float);
+                    Encoded::Ids(Bag {
+                        ids: onnx.op("Where", &[is_there, ids, onnx.scalar(0i64)]),
+                        present,
+                        weights: present,
+                    })
+                }
+            },
+        )
         .collect()
 }
 

@@ -64,7 +64,7 @@ impl Export<'_> {
 struct Layers<'a> {
     export: &'a Export<'a>,
     onnx: &'a Builder,
-    features: Vec<Value>,
+    features: Vec<features::Encoded>,
     /// A list of one number: the rows in the batch.
     rows: Value,
     /// Of the nodes so far.
@@ -80,7 +80,7 @@ impl Layers<'_> {
             .map(|&input| self.values[input])
             .collect();
         match node.op {
-            Op::Input { feature } => self.features[feature],
+            Op::Input { feature } => self.features[feature].floats(),
             Op::Variable { variable } => {
                 let ones = onnx.list(&vec![1i64; node.shape.len()]);
                 onnx.op(
@@ -106,12 +106,15 @@ impl Layers<'_> {
                 combiner: _,
             } => {
                 let (table, rows) = self.export.table(table);
-                tables::lookup(onnx, self.features[feature], table, rows)
+                let bag = self.features[feature].bag();
+                self.pool(tables::lookup(onnx, bag.ids, table, rows), bag.weights)
             }
             Op::OneHot { feature } => {
-                let ids = onnx.reshape_rows(self.features[feature], &[1]);
+                let bag = self.features[feature].bag();
+                let ids = onnx.unsqueeze(bag.ids);
                 let all: Vec<i64> = (0..node.width() as i64).collect();
-                onnx.cast(onnx.op("Equal", &[ids, onnx.list(&all)]), DataType::Float)
+                let each = onnx.cast(onnx.op("Equal", &[ids, onnx.list(&all)]), DataType::Float);
+                self.pool(each, bag.weights)
             }
             Op::Activation(activation) => self.activate(inputs[0], activation),
             Op::Dropout { .. } => inputs[0],
@@ -119,6 +122,16 @@ impl Layers<'_> {
             Op::Add => onnx.op("Sum", &inputs),
             Op::Flatten => onnx.reshape_rows(inputs[0], &node.shape),
         }
+    }
+
+    /// The weighted sum of each row's vectors.
+    fn pool(&self, vectors: Value, weights: Value) -> Value {
+        let onnx = self.onnx;
+        let inputs = [
+            onnx.op("Mul", &[vectors, onnx.unsqueeze(weights)]),
+            onnx.list(&[1i64]),
+        ];
+        onnx.op_with("ReduceSum", &inputs, [("keepdims", Setting::Int(0))])
     }
 
     fn variable(&self, index: usize) -> Value {

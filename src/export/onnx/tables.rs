@@ -3,7 +3,7 @@
 use std::f32::consts::TAU;
 
 use super::builder::{Builder, Setting, Value};
-use super::columns::NO_ID;
+
 use super::proto::DataType;
 use crate::export::Rows;
 use crate::job::InitSpec;
@@ -21,9 +21,11 @@ pub fn lookup(onnx: &Builder, ids: Value, table: &Table, rows: Rows) -> Value {
     let Some(trained) = rows.ids else {
         return onnx.op("Gather", &[weights, ids]);
     };
-    let keys = trained.into_iter().map(|id| id as i64).chain([NO_ID]);
+    // The operator needs a key.
+    let spare = trained.is_empty().then_some(-1);
+    let keys = trained.into_iter().map(|id| id as i64).chain(spare);
     let places = onnx.find(ids, Setting::Ints(keys.collect()), -1);
-    let unseen = onnx.reshape_rows(onnx.by("Less", places, 0i64), &[1]);
+    let unseen = onnx.unsqueeze(onnx.by("Less", places, 0i64));
     let first_values = Random(onnx).first_values(ids, table);
     onnx.op(
         "Where",
@@ -39,7 +41,7 @@ impl Random<'_> {
     fn first_values(self, ids: Value, table: &Table) -> Value {
         let onnx = self.0;
         let bits = || {
-            let ids = onnx.reshape_rows(onnx.cast(ids, DataType::Uint64), &[1]);
+            let ids = onnx.unsqueeze(onnx.cast(ids, DataType::Uint64));
             let positions: Vec<u64> = (0..table.dim as u64).collect();
             self.mix(
                 self.mix(onnx.scalar(table.init.seed), ids),
