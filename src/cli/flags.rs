@@ -39,6 +39,9 @@ pub struct ProcessFlags {
     /// Listen beyond loopback without a secret
     #[arg(long)]
     pub insecure: bool,
+    /// Use TCP between processes on one machine too, in place of Unix sockets and shared memory
+    #[arg(long)]
+    pub tcp_only: bool,
     #[command(flatten)]
     pub tls: TlsArgs,
 }

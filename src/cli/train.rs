@@ -41,6 +41,7 @@ pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
         secret,
         tls: Tls::load(&args.process.tls)?,
         insecure: args.process.insecure,
+        tcp_only: args.process.tcp_only,
         slowdown: args.slowdown.into(),
         monitoring: args.monitoring,
         json_logs: log.log_format == Format::Json,

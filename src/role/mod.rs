@@ -33,6 +33,7 @@ pub struct Options {
     pub secret: Option<Secret>,
     pub tls: Option<Tls>,
     pub insecure: bool,
+    pub tcp_only: bool,
     pub json_logs: bool,
     pub slowdown: f64,
     pub monitoring: Monitoring,
@@ -55,7 +56,9 @@ pub fn run(options: Options) -> Result<u8> {
     let outcome = runtime.block_on(async {
         let signals = driver::Signals::new()?;
         let (network, events) = Network::new(options.secret, options.insecure);
-        let network = network.with_tls(options.tls);
+        let network = network
+            .with_tls(options.tls)
+            .with_tcp_only(options.tcp_only);
         listen(&network, &options.cluster, &mut settings).await?;
         let host = Arc::new(Host::on_disk(options.slowdown));
         let console = Console::new(options.json_logs, &options.monitoring)?;

@@ -43,7 +43,7 @@ impl Network {
         if let Some(secret) = &self.secret {
             secret.sign(request.metadata_mut());
         }
-        let connected = socket::connect(address).await;
+        let connected = socket::connect(address, self).await;
         let socket = connected.map_err(|error| Failure::Closed(error.to_string()))?;
         let guard = socket.handle().claim().expect("the socket is new");
         let mismatch = socket.mismatch();

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::{iter, mem};
 
@@ -10,6 +12,9 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 use tokio_stream::Stream;
 
+use tracing::debug;
+
+use super::arena::{self, MIN_SHARED_BYTES};
 use super::proto::Frame;
 use crate::protocol::{Blob, Packet};
 
@@ -30,13 +35,44 @@ pub(super) struct Outgoing {
     queue: mpsc::Receiver<Packet>,
     /// What is left of the packet being sent.
     parts: VecDeque<Bytes>,
+    /// Set when the peer turns out to be on this machine, and cleared by the one offer.
+    pub may_offer: Arc<AtomicBool>,
+    arena: Option<arena::Sender>,
 }
 
 impl Outgoing {
     pub fn new(queue: mpsc::Receiver<Packet>) -> Self {
-        let parts = VecDeque::new();
-        Self { queue, parts }
+        Self {
+            queue,
+            parts: VecDeque::new(),
+            may_offer: Arc::default(),
+            arena: None,
+        }
     }
+
+    fn begin(&mut self, packet: &Packet) -> Frame {
+        let parts = iter::once(&packet.head).chain(packet.blobs.iter().map(Blob::bytes));
+        let mut frame = Frame {
+            sizes: parts.clone().map(|part| part.len() as u64).collect(),
+            ..Frame::default()
+        };
+        if frame.sizes[1..].iter().sum::<u64>() >= MIN_SHARED_BYTES as u64 {
+            if let Some(arena) = &mut self.arena {
+                frame.shared_at = arena.place(&packet.blobs).unwrap_or(0);
+            } else if self.may_offer.swap(false, Ordering::Relaxed) {
+                let made = arena::Sender::new().inspect_err(cannot_share);
+                (self.arena, frame.offer) = made.ok().unzip();
+            }
+        }
+        let streamed = parts.take(if frame.shared_at == 0 { usize::MAX } else { 1 });
+        self.parts
+            .extend(streamed.filter(|part| !part.is_empty()).cloned());
+        frame
+    }
+}
+
+fn cannot_share(error: &anyhow::Error) {
+    debug!("tensors stay on the socket, since memory cannot be shared: {error:#}");
 }
 
 impl Stream for Outgoing {
@@ -48,10 +84,7 @@ impl Stream for Outgoing {
             let Some(packet) = ready!(self.queue.poll_recv(context)) else {
                 return Poll::Ready(None);
             };
-            for part in iter::once(&packet.head).chain(packet.blobs.iter().map(Blob::bytes)) {
-                frame.sizes.push(part.len() as u64);
-                self.parts.extend((!part.is_empty()).then(|| part.clone()));
-            }
+            frame = self.begin(&packet);
         }
         let mut room = FRAME_BYTES;
         while room > 0
@@ -76,9 +109,20 @@ pub(super) struct Assembly {
     missing: u64,
     complete: Vec<Bytes>,
     partial: Vec<u8>,
+    /// The packet's tensors, if they came through the arena.
+    shared: Vec<Blob>,
+    may_accept: bool,
+    arena: Option<arena::Receiver>,
 }
 
 impl Assembly {
+    /// `may_accept` an offer of shared memory.
+    pub fn new(may_accept: bool) -> Self {
+        Self {
+            may_accept,
+            ..Self::default()
+        }
+    }
     /// Returns the packet that this frame completes, if any. `limit` bounds a new packet's bytes.
     pub fn add(&mut self, frame: Frame, limit: impl FnOnce() -> u64) -> Result<Option<Packet>> {
         ensure!(
@@ -88,6 +132,16 @@ impl Assembly {
         if self.sizes.is_empty() {
             self.missing = check_sizes(&frame.sizes, limit())?;
             self.sizes = frame.sizes;
+            if let Some(offer) = frame.offer.filter(|_| mem::take(&mut self.may_accept)) {
+                self.arena = arena::Receiver::accept(&offer)
+                    .inspect_err(cannot_share)
+                    .ok();
+            }
+            if frame.shared_at != 0 {
+                let arena = self.arena.as_ref().context("no memory is shared")?;
+                self.shared = arena.take(frame.shared_at, &self.sizes.split_off(1))?;
+                self.missing = self.sizes[0];
+            }
         }
         let arrived = frame.chunks.iter().map(|chunk| chunk.len() as u64).sum();
         self.missing = self.missing.saturating_sub(arrived);
@@ -103,7 +157,8 @@ impl Assembly {
         self.sizes.clear();
         let mut parts = self.complete.drain(..);
         let head = parts.next().unwrap_or_default();
-        let blobs = parts.map(Blob::from_bytes).collect();
+        let mut blobs = mem::take(&mut self.shared);
+        blobs.extend(parts.map(Blob::from_bytes));
         Ok(Some(Packet { head, blobs }))
     }
 

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -68,14 +69,16 @@ impl Links {
         let (stop, stopped) = oneshot::channel();
         let used = false;
         self.open.lock().insert(number, Entry { queue, stop, used });
+        let outgoing = Outgoing::new(packets);
         let link = Link {
             number,
+            may_offer: outgoing.may_offer.clone(),
             links: self.clone(),
             stopped,
             complaint: Arc::default(),
             running: self.watch_shutdown(),
         };
-        Some((link, Outgoing::new(packets)))
+        Some((link, outgoing))
     }
 
     pub fn send(&self, number: u64, packet: Packet) {
@@ -145,6 +148,7 @@ pub(super) struct Link {
     number: u64,
     links: Arc<Links>,
     stopped: oneshot::Receiver<Stop>,
+    may_offer: Arc<AtomicBool>,
     /// What was wrong with the peer's frames. An accepted link's stream ends with it.
     pub complaint: Arc<OnceLock<Status>>,
     running: watch::Receiver<bool>,
@@ -179,10 +183,13 @@ impl Link {
                 Err(failure) => return Some(failure),
             },
         };
+        let is_near = incoming.socket.is_near();
+        self.may_offer.store(is_near, Ordering::Relaxed);
+        let assembly = Assembly::new(is_near);
         tokio::select! {
             biased;
             stop = &mut self.stopped => wind_down(stop.ok()?, async { Ok(incoming) }).await,
-            ended = deliver(self.number, &mut incoming.frames, &self.links) => {
+            ended = deliver(self.number, &mut incoming.frames, assembly, &self.links) => {
                 Some(Failure::Closed(ended.unwrap_or_else(|why| self.complain(&why, incoming))))
             }
         }
@@ -228,9 +235,9 @@ async fn wind_down(
 async fn deliver(
     link: u64,
     frames: &mut Streaming<Frame>,
+    mut assembly: Assembly,
     links: &Links,
 ) -> Result<String, String> {
-    let mut assembly = Assembly::default();
     let mut event = NetEvent::Opened { link };
     while links.events.send(event).await.is_ok() {
         event = loop {

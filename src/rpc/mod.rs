@@ -2,10 +2,12 @@
 //!
 //! Start with [`Network`] and [`NetEvent`]. Everything runs as tasks of the caller's runtime.
 
+mod arena;
 mod client;
 mod frames;
 mod link;
 mod names;
+mod near;
 mod secret;
 mod server;
 mod socket;
@@ -72,6 +74,7 @@ pub struct Network {
     insecure: bool,
     published: status::Published,
     tls: Option<Tls>,
+    tcp_only: bool,
 }
 
 impl Network {
@@ -83,12 +86,22 @@ impl Network {
             insecure,
             published: Arc::default(),
             tls: None,
+            tcp_only: false,
         };
         (network, receiver)
     }
 
     pub fn with_tls(self, tls: Option<Tls>) -> Self {
         Self { tls, ..self }
+    }
+
+    /// Treats peers on this machine like any others: no Unix sockets, and no shared memory.
+    pub fn with_tcp_only(self, tcp_only: bool) -> Self {
+        Self { tcp_only, ..self }
+    }
+
+    fn uses_unix_sockets(&self) -> bool {
+        !self.tcp_only && self.tls.is_none()
     }
 
     /// Accepts links, which get odd numbers. Port 0 takes a free one.

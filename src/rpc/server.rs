@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 use std::{future, io, iter};
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
@@ -19,7 +19,7 @@ use super::link::Incoming;
 use super::proto::Frame;
 use super::proto::peer_server::{Peer, PeerServer};
 use super::socket::{Socket, SocketHandle};
-use super::{HTTP2_FRAME_BYTES, Network, Tls, WINDOW_BYTES, status};
+use super::{HTTP2_FRAME_BYTES, Network, Tls, WINDOW_BYTES, near, status};
 
 /// A connection that has opened no link by then is cut.
 const LINK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,6 +37,15 @@ type Sockets = mpsc::Sender<io::Result<Socket>>;
 pub(super) fn serve(listener: TcpListener, network: Network) -> impl Future<Output = ()> {
     let mut shut_down = network.links.watch_shutdown();
     let (sockets, accepted) = mpsc::channel(1);
+    let bound = listener
+        .local_addr()
+        .ok()
+        .filter(|_| network.uses_unix_sockets());
+    let listeners = Listeners {
+        unix: bound.and_then(near::listen),
+        tcp: listener,
+        tcp_only: network.tcp_only,
+    };
     let serving = Server::builder()
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
@@ -49,13 +58,29 @@ pub(super) fn serve(listener: TcpListener, network: Network) -> impl Future<Outp
     async move {
         tokio::select! {
             _ = shut_down.wait_for(|&done| done) => {}
-            () = accept(listener, network.tls, sockets) => {}
+            () = accept(listeners, network.tls, sockets) => {}
             Err(error) = serving => warn!("no longer listening: {error}"),
         }
     }
 }
 
-async fn accept(listener: TcpListener, tls: Option<Tls>, sockets: Sockets) {
+struct Listeners {
+    tcp: TcpListener,
+    unix: Option<UnixListener>,
+    tcp_only: bool,
+}
+
+impl Listeners {
+    async fn accept(&self) -> io::Result<Socket> {
+        let unix = async { Some(self.unix.as_ref()?.accept().await) };
+        tokio::select! {
+            accepted = self.tcp.accept() => Socket::tcp(accepted?.0, self.tcp_only),
+            Some(accepted) = unix => Socket::unix(accepted?.0),
+        }
+    }
+}
+
+async fn accept(listeners: Listeners, tls: Option<Tls>, sockets: Sockets) {
     let mut strangers: VecDeque<(SocketHandle, Instant)> = VecDeque::new();
     loop {
         strangers.retain(|(handle, _)| handle.is_stranger());
@@ -65,17 +90,21 @@ async fn accept(listener: TcpListener, tls: Option<Tls>, sockets: Sockets) {
             continue;
         }
         let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
+            accepted = listeners.accept() => accepted,
             () = sleep_until(cut_at.unwrap_or_else(Instant::now)), if cut_at.is_some() => continue,
         };
-        match accepted.and_then(|(stream, _)| Socket::new(stream)) {
+        match accepted {
             Ok(socket) => {
                 strangers.push_back((socket.handle(), Instant::now()));
                 tokio::spawn(hand_over(socket, tls.clone(), sockets.clone()));
                 // Callers that are ready get their turn before more are taken in.
                 tokio::task::yield_now().await;
             }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::ConnectionAborted | io::ErrorKind::NotConnected
+                ) => {}
             Err(error) => {
                 warn!("cannot accept a connection: {error}");
                 sleep(ACCEPT_PAUSE).await;

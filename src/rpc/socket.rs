@@ -1,4 +1,4 @@
-//! TCP: where to listen, how to connect, and how to cut a connection that gRPC holds.
+//! Sockets: where to listen, how to connect, and how to cut a connection that gRPC holds.
 
 use std::io::{self, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
@@ -11,12 +11,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::time::timeout;
 use tonic::transport::server::Connected;
 
 use super::tls::{self, Encrypted, Tls};
-use super::{Secret, names};
+use super::{Network, Secret, names, near};
 use crate::cluster::split_address;
 
 /// For each address of a name.
@@ -75,14 +75,19 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-pub(super) async fn connect(address: &str) -> Result<Socket> {
+pub(super) async fn connect(address: &str, network: &Network) -> Result<Socket> {
     let (host, port) = split_address(address)?;
     let mut first_error = None;
     for candidate in names::lookup(host, port).await? {
+        if network.uses_unix_sockets()
+            && let Some(stream) = near::connect(candidate).await
+        {
+            return Ok(Socket::unix(stream)?);
+        }
         let error = match timeout(CONNECT_TIMEOUT, TcpStream::connect(candidate)).await {
             // TCP can connect a socket to itself when nothing listens on a local port.
             Ok(Ok(stream)) if stream.local_addr()? == candidate => anyhow!("connection refused"),
-            Ok(Ok(stream)) => return Ok(Socket::new(stream)?),
+            Ok(Ok(stream)) => return Ok(Socket::tcp(stream, network.tcp_only)?),
             Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
                 anyhow!("connection refused")
             }
@@ -104,6 +109,7 @@ pub(super) struct Socket {
 
 enum Stream {
     Plain(TcpStream),
+    Unix(UnixStream),
     Encrypted(Box<Encrypted>),
 }
 
@@ -115,6 +121,8 @@ struct Control {
     duplicate: socket2::Socket,
     claimed: AtomicBool,
     encrypted: AtomicBool,
+    /// The peer is on this machine, and memory may be shared with it.
+    is_near: bool,
 }
 
 #[derive(Clone)]
@@ -124,20 +132,36 @@ pub(super) struct SocketHandle(Weak<Control>);
 pub(super) struct SocketGuard(SocketHandle);
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
+    pub fn tcp(stream: TcpStream, tcp_only: bool) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         let duplicate = SockRef::from(&stream).try_clone()?;
         duplicate.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER))?;
+        let peer = stream.peer_addr()?.ip().to_canonical();
+        let is_near = peer.is_loopback() || peer == stream.local_addr()?.ip().to_canonical();
+        Ok(Self::new(
+            Stream::Plain(stream),
+            duplicate,
+            is_near && !tcp_only,
+        ))
+    }
+
+    pub fn unix(stream: UnixStream) -> io::Result<Self> {
+        let duplicate = SockRef::from(&stream).try_clone()?;
+        Ok(Self::new(Stream::Unix(stream), duplicate, true))
+    }
+
+    fn new(stream: Stream, duplicate: socket2::Socket, is_near: bool) -> Self {
         let control = Arc::new(Control {
             duplicate,
+            is_near,
             claimed: AtomicBool::new(false),
             encrypted: AtomicBool::new(false),
         });
-        Ok(Self {
-            stream: Stream::Plain(stream),
+        Self {
+            stream,
             control,
             mismatch: Arc::default(),
-        })
+        }
     }
 
     /// The caller's side of the handshake.
@@ -175,6 +199,7 @@ impl Socket {
     fn duplex(&mut self) -> Pin<&mut dyn Duplex> {
         Pin::new(match &mut self.stream {
             Stream::Plain(stream) => stream,
+            Stream::Unix(stream) => stream,
             Stream::Encrypted(stream) => stream,
         })
     }
@@ -199,6 +224,12 @@ impl SocketHandle {
     pub fn claim(&self) -> Option<SocketGuard> {
         let taken = self.0.upgrade()?.claimed.swap(true, Ordering::Relaxed);
         (!taken).then(|| SocketGuard(self.clone()))
+    }
+}
+
+impl SocketGuard {
+    pub fn is_near(&self) -> bool {
+        (self.0.0.upgrade()).is_some_and(|control| control.is_near)
     }
 }
 

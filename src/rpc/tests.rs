@@ -125,7 +125,9 @@ async fn pair_with_fault(limit: u64) -> (End, End, JoinHandle<(TcpStream, Socket
     let client = End::dialling("", &relay.local_addr().unwrap().to_string());
     let sockets = tokio::spawn(async move {
         let (mut near, _) = relay.accept().await.unwrap();
-        let mut far = socket::connect(&address).await.unwrap();
+        let mut far = socket::connect(&address, &Network::new(None, false).0)
+            .await
+            .unwrap();
         let (near_in, mut near_out) = near.split();
         let (mut far_in, mut far_out) = tokio::io::split(&mut far);
         let mut near_in = near_in.take(limit);
@@ -178,6 +180,7 @@ fn frames_that_contradict_their_sizes_are_errors() {
     let frame = |sizes: &[u64], chunks: &[&'static str]| Frame {
         sizes: sizes.to_vec(),
         chunks: chunks.iter().copied().map(Bytes::from).collect(),
+        ..Frame::default()
     };
     for bad in [
         frame(&[], &["a"]),
@@ -187,6 +190,10 @@ fn frames_that_contradict_their_sizes_are_errors() {
         frame(&[1, ROOMY], &["a"]),
         frame(&[ROOMY / 2], &["a"]),
         frame(&[1, u64::MAX, 1], &["a"]),
+        Frame {
+            shared_at: 64,
+            ..frame(&[1, 1], &["a"])
+        },
     ] {
         assert!(Assembly::default().add(bad, || ROOMY).is_err());
     }
@@ -210,6 +217,26 @@ async fn packets_of_any_size_arrive_whole_and_in_order_both_ways() {
         }
         server.send(&received);
         assert!(client.receive().await == *sent);
+    }
+}
+
+#[tokio::test]
+async fn only_the_first_large_tensors_between_neighbours_cross_the_socket() {
+    for tcp_only in [false, true] {
+        let (server, address) = End::listening("").await;
+        let mut client = End::new("");
+        client.network = client.network.with_tcp_only(tcp_only);
+        client.network.dial(DIALLED, &address);
+        let (client, mut server) = greeted(client.opened().await, server).await;
+        let sent = packet(&[3, 4 * FRAME_BYTES, 0, 8]);
+        client.send(&sent);
+        assert!(server.receive().await == sent);
+        client.send(&sent);
+        let came_in_pieces = match server.event().await {
+            NetEvent::Packet { packet, .. } => packet != sent,
+            _ => true,
+        };
+        assert_eq!(came_in_pieces, tcp_only);
     }
 }
 

@@ -166,6 +166,9 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     for (role, list) in hosts {
         add(&format!("{}_hosts", role.name()), &list.join(","));
     }
+    if args.process.tcp_only {
+        flags.push("--tcp_only".into());
+    }
     if args.monitoring.no_monitoring {
         flags.push("--no_monitoring".into());
     }
