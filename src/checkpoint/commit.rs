@@ -1,12 +1,10 @@
 //! Committing, finding and pruning checkpoints.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, ensure};
 
 use super::manifest::MANIFEST;
-use super::{CHECKPOINTS, Damaged, Manifest, ModelDir, Name, checkpoint_of, file_in, part};
-use crate::shard::Store;
+use super::{CHECKPOINTS, Damaged, Manifest, ModelDir, Name, checkpoint_of, file_in};
+
 use crate::storage::Entry;
 
 const BEST: &str = "best.json";
@@ -54,12 +52,25 @@ impl ModelDir {
             .and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
-    pub(super) fn load_best(&self) -> Result<Option<(Manifest, Store)>> {
-        let Some(name) = self.best()? else {
-            return Ok(None);
-        };
-        let load = |manifest| self.load(&manifest).map(|store| (manifest, store));
-        unless_damaged(name, self.read_manifest(name).and_then(load))
+    /// What `read` makes of the best checkpoint, or else of the newest in which it finds no damage.
+    pub fn read_model<T>(
+        &self,
+        mut read: impl FnMut(&Self, &Manifest) -> Result<T>,
+    ) -> Result<Option<(Manifest, T)>> {
+        let best = self.best()?;
+        let others = self
+            .checkpoints()?
+            .into_iter()
+            .filter(|&name| Some(name) != best);
+        for name in best.into_iter().chain(others) {
+            let attempt = self
+                .read_manifest(name)
+                .and_then(|manifest| read(self, &manifest).map(|found| (manifest, found)));
+            if let Some(found) = unless_damaged(name, attempt)? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
     }
 
     /// The newest checkpoint with a sound manifest, other than those in `skip`.
@@ -73,30 +84,6 @@ impl ModelDir {
             }
         }
         Ok(None)
-    }
-
-    /// Loads the newest checkpoint that is sound throughout, as a single shard.
-    pub fn load_latest(&self) -> Result<Option<(Manifest, Store)>> {
-        let mut damaged = Vec::new();
-        while let Some(manifest) = self.latest(&damaged)? {
-            if let Some(store) = unless_damaged(manifest.name, self.load(&manifest))? {
-                return Ok(Some((manifest, store)));
-            }
-            damaged.push(manifest.name);
-        }
-        Ok(None)
-    }
-
-    pub fn load(&self, manifest: &Manifest) -> Result<Store> {
-        let store = Store::new(Arc::new(manifest.layout.clone()), 0, 1);
-        for part in &manifest.parts {
-            store.load(&part::decode(
-                &manifest.layout,
-                part,
-                &self.read_part(part)?,
-            )?);
-        }
-        Ok(store)
     }
 
     pub fn read_manifest(&self, name: Name) -> Result<Manifest> {

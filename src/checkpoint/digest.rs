@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::{Manifest, ModelDir, part};
+use super::{Manifest, ModelDir};
 
 /// A table's rows lie in the order they were first trained, so their hashes are added up.
 #[derive(Clone, Default)]
@@ -28,32 +28,27 @@ impl RowSum {
 impl ModelDir {
     /// Covers the weights and no optimizer state. Reads one part at a time.
     pub fn weights_sha256(&self, manifest: &Manifest) -> Result<String> {
+        Ok(self.digest(manifest)?.0)
+    }
+
+    /// [`Self::weights_sha256`], and the rows in each table.
+    pub fn digest(&self, manifest: &Manifest) -> Result<(String, Vec<u64>)> {
         let (name, layout) = (manifest.name, &manifest.layout);
         let mut hash = Sha256::new();
         let mut hashed = 0;
         let mut tables = vec![RowSum::default(); layout.tables.len()];
-        for part in &manifest.parts {
-            let bytes = self.read_part(part)?;
-            let portion = part::decode(layout, part, &bytes)?;
+        self.each_portion(manifest, |portion| {
             for run in &portion.runs {
                 ensure!(
                     layout.variables[run.variable].offset + run.start == hashed,
-                    "the parts of checkpoint {name} are incomplete or out of order at {}",
-                    part.file
+                    "the parts of checkpoint {name} are incomplete or out of order at dense weight {hashed}"
                 );
                 hash.update(bytemuck::cast_slice::<_, u8>(&run.values[..run.len]));
                 hashed += run.len;
             }
             for rows in &portion.rows {
-                let table = &layout.tables[rows.table];
-                let values = rows
-                    .values
-                    .chunks_exact(table.dim * (1 + table.rule.slots()));
-                for (&id, row) in rows.ids.iter().zip(values) {
-                    tables[rows.table].add(id, &row[..table.dim]);
-                }
-            }
-        }
+                for (id, weights) in rows.weights(layout) { tables[rows.table].add(id, weights); } }
+ Ok(()) })?;
         ensure!(
             hashed == layout.dense_len(),
             "checkpoint {name} has {hashed} of the model's {} dense weights",
@@ -63,6 +58,7 @@ impl ModelDir {
             hash.update(table.rows.to_le_bytes());
             hash.update(bytemuck::bytes_of(&table.halves));
         }
-        Ok(hex::encode(hash.finalize()))
+        let rows = tables.iter().map(|table| table.rows).collect();
+        Ok((hex::encode(hash.finalize()), rows))
     }
 }

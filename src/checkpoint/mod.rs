@@ -6,7 +6,10 @@ mod digest;
 mod manifest;
 mod model_dir;
 mod part;
+mod reader;
 mod record;
+mod scratch;
+mod sorted;
 #[cfg(test)]
 mod tests;
 mod visit;
@@ -20,6 +23,7 @@ pub use claim::Claim;
 pub use manifest::Manifest;
 pub use model_dir::ModelDir;
 pub use part::{load_part, next_part};
+pub use reader::Reader;
 pub use record::Record;
 
 /// The version of `job.json`, manifests and parts that this program writes.

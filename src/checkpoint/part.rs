@@ -32,8 +32,18 @@ pub(super) fn next_part_within(
     let Some(portion) = store.drain(name, number, budget)? else {
         return Ok(None);
     };
-    let bytes = encode(store.layout(), &portion)?;
-    let shard = store.index();
+    encode_part(store.layout(), &portion, name, store.index(), number).map(Some)
+}
+
+/// The file for part `number` of `shard` in checkpoint `name`.
+pub fn encode_part(
+    layout: &Layout,
+    portion: &Portion,
+    name: Name,
+    shard: usize,
+    number: u32,
+) -> Result<(Part, Bytes)> {
+    let bytes = encode(layout, portion)?;
     let part = Part {
         file: file_in(
             name,
@@ -42,7 +52,7 @@ pub(super) fn next_part_within(
         size: bytes.len() as u64,
         checksum: checksum(&bytes),
     };
-    Ok(Some((part, bytes.into())))
+    Ok((part, bytes.into()))
 }
 
 /// Keeps what belongs to this shard, whichever shard of however many wrote the part.

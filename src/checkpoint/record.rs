@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::{FORMAT, Manifest, ModelDir, refuse_newer_format};
 use crate::data::Survey;
 use crate::job::Job;
-use crate::shard::Store;
 
 const RECORD: &str = "job.json";
 
@@ -56,19 +55,18 @@ impl ModelDir {
         self.replace(RECORD, &serde_json::to_vec_pretty(record)?)
     }
 
-    /// The job and its best checkpoint, or else its newest undamaged one, loaded as a single shard.
-    pub fn open_model(&self) -> Result<(Record, Manifest, Store)> {
+    /// The job, and [`Self::read_model`].
+    pub fn open_model<T>(
+        &self,
+        read: impl FnMut(&Self, &Manifest) -> Result<T>,
+    ) -> Result<(Record, Manifest, T)> {
         let place = self.describe();
         let record = self.record()?.with_context(|| {
             format!("{place} has no {RECORD}; give the --model_dir that a job was trained with")
         })?;
-        let loaded = match self.load_best()? {
-            None => self.load_latest()?,
-            best => best,
-        };
-        let (manifest, store) = loaded.with_context(|| {
+        let (manifest, found) = self.read_model(read)?.with_context(|| {
             format!("{place} has no usable checkpoint; train until one is saved, or restore the folder from a backup")
         })?;
-        Ok((record, manifest, store))
+        Ok((record, manifest, found))
     }
 }

@@ -12,7 +12,7 @@ use super::part::next_part_within;
 use super::*;
 use crate::model::Layout;
 use crate::protocol::Ledger;
-use crate::shard::testing::{Gradient, Shards, layout};
+use crate::shard::testing::{Gradient, IDS, Shards, layout};
 use crate::storage::{Local, Memory, Storage};
 
 fn in_memory() -> (Memory, ModelDir) {
@@ -72,7 +72,7 @@ fn on_disk(disk: &dyn Storage) -> Vec<Name> {
 }
 
 fn loaded(dir: &ModelDir) -> Option<Name> {
-    dir.load_latest()
+    dir.read_model(Reader::open)
         .unwrap()
         .map(|(manifest, _)| manifest.name)
 }
@@ -113,6 +113,40 @@ proptest! {
         before.train(3, rows);
         after.train(3, rows);
         prop_assert!(before.weights() == after.weights());
+    }
+}
+
+#[test]
+fn the_reader_gives_the_shards_weights_in_memory_and_from_scratch_files() {
+    let (_, dir) = in_memory();
+    let layout = layout(20_000);
+    let shards = Shards::new(&layout, 3);
+    let mut gradient = Gradient::random(&layout, 1, 1.0, 1500);
+    let negative = [u64::MAX - 1, 1 << 63];
+    gradient.rows[2].extend(negative.map(|id| (id, vec![1.0; 8])));
+    let ids: BTreeSet<_> = gradient.rows[2]
+        .iter()
+        .map(|row| row.0.cast_signed())
+        .collect();
+    shards.apply(1, &[gradient]);
+    let manifest = write_parts(&dir, &shards, name(1, 1), 50_000).unwrap();
+    let (expected, all): (_, Vec<_>) = (shards.weights(), (0..IDS).collect());
+    for budget in [1, 5000, 1 << 30] {
+        let reader = Reader::open_within(&dir, &manifest, budget).unwrap();
+        assert!(reader.dense() == expected.dense);
+        for (table, rows) in expected.rows.iter().enumerate() {
+            assert!(
+                reader.pull(table, &all).unwrap() == *rows,
+                "budget {budget}"
+            );
+        }
+        let (mut rows, mut walked) = (reader.rows(2), Vec::new());
+        while let Some(id) = rows.advance().unwrap() {
+            let pulled = reader.pull(2, &[id.cast_unsigned()]).unwrap();
+            assert_eq!(rows.weights(), bytemuck::cast_slice::<_, u8>(&pulled));
+            walked.push(id);
+        }
+        assert!(walked.iter().eq(&ids) && reader.count(2) == ids.len() as u64);
     }
 }
 
@@ -261,7 +295,7 @@ fn a_part_that_cannot_be_read_is_not_called_damaged() {
     std::fs::remove_file(folder.path().join(&part.file)).unwrap();
     std::fs::create_dir(folder.path().join(&part.file)).unwrap();
     assert!(!dir.read_part(part).unwrap_err().is::<Damaged>());
-    assert!(dir.load_latest().is_err());
+    assert!(dir.read_model(Reader::open).is_err());
 }
 
 #[test]

@@ -1,10 +1,27 @@
-//! A look at a checkpoint's weights without loading it.
+//! Reading a checkpoint one part at a time.
 
 use anyhow::Result;
 
 use super::{Manifest, ModelDir, part};
+use crate::shard::Portion;
 
 impl ModelDir {
+    /// Shows each part in the manifest's order, checked against its checksum and the layout.
+    pub fn each_portion(
+        &self,
+        manifest: &Manifest,
+        mut visit: impl FnMut(Portion) -> Result<()>,
+    ) -> Result<()> {
+        for part in &manifest.parts {
+            visit(part::decode(
+                &manifest.layout,
+                part,
+                &self.read_part(part)?,
+            )?)?;
+        }
+        Ok(())
+    }
+
     /// Shows pieces of each variable and table, by name. Reads every shard's first part, then every
     /// shard's second and so on, and stops once it has read `budget` bytes.
     pub fn visit_weights<'a>(
@@ -23,11 +40,9 @@ impl ModelDir {
                 visit(&layout.variables[run.variable].name, &run.values[..run.len]);
             }
             for rows in &portion.rows {
-                let table = &layout.tables[rows.table];
-                let values = rows
-                    .values
-                    .chunks_exact(table.dim * (1 + table.rule.slots()));
-                values.for_each(|row| visit(&table.name, &row[..table.dim]));
+                let name = &layout.tables[rows.table].name;
+                rows.weights(layout)
+                    .for_each(|(_, weights)| visit(name, weights));
             }
             read += part.size;
             if read >= budget {

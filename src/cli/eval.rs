@@ -30,18 +30,20 @@ pub fn run(args: Args) -> Result<()> {
 pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
     let trained = Trained::open(&args.model_dir)?;
     let (mut tally, mut workspace) = (Tally::default(), Workspace::default());
-    let mut score =
-        |batch: &Batch| tally.merge(&trained.run(Model::evaluate, &mut workspace, batch));
+    let mut score = |batch: &Batch| {
+        tally.merge(&trained.run(Model::evaluate, &mut workspace, batch)?);
+        Ok(())
+    };
     match &args.data {
         Some(path) => {
             for batch in trained.batches(path, true)? {
-                score(&batch?);
+                score(&batch?)?;
             }
         }
         None if trained.record.job.has_data() => {
             each_eval_batch(&trained.record, args.data_root.as_deref(), score)?
         }
-        None => score(&Batch::without_data()),
+        None => score(&Batch::without_data())?,
     }
     let metrics = trained.model.metrics(&tally);
     ensure!(
@@ -55,7 +57,7 @@ pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
 fn each_eval_batch(
     record: &Record,
     data_root: Option<&Path>,
-    mut score: impl FnMut(&Batch),
+    mut score: impl FnMut(&Batch) -> Result<()>,
 ) -> Result<()> {
     let Record { job, survey, .. } = record;
     ensure!(
@@ -75,7 +77,7 @@ fn each_eval_batch(
         let order: Vec<u32> = (0..rows).collect();
         let batches =
             dataset.batches(Split::Eval, &[span], &order, job.train.batch_size as usize)?;
-        batches.iter().for_each(&mut score);
+        batches.iter().try_for_each(&mut score)?;
     }
     Ok(())
 }

@@ -4,12 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use serde::Serialize;
+use serde::ser::{Error, SerializeSeq};
+use serde::{Serialize, Serializer};
 
 use super::trained::{self, to_stdout, write_json};
+use crate::checkpoint::{ModelDir, Reader};
 use crate::job::suggest;
 use crate::model::{Table, Variable};
-use crate::shard::Store;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -41,8 +42,36 @@ struct Tensor<'a, T> {
     #[serde(flatten)]
     heading: Heading<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    ids: Option<&'a [u64]>,
-    values: &'a [T],
+    ids: Option<Column<'a>>,
+    values: T,
+}
+
+/// A table's ids or its rows, read while they are printed.
+#[derive(Clone, Copy)]
+struct Column<'a> {
+    reader: &'a Reader,
+    table: usize,
+    is_ids: bool,
+}
+
+impl Serialize for Column<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (mut list, mut rows) = (
+            serializer.serialize_seq(None)?,
+            self.reader.rows(self.table),
+        );
+        while let Some(id) = rows.advance().map_err(S::Error::custom)? {
+            if self.is_ids {
+                list.serialize_element(&id)?;
+            } else {
+                let floats = rows.weights().as_chunks().0.iter();
+                list.serialize_element(&Vec::from_iter(
+                    floats.map(|&bytes| f32::from_le_bytes(bytes)),
+                ))?;
+            }
+        }
+        list.end()
+    }
 }
 
 impl<'a> Heading<'a> {
@@ -54,11 +83,11 @@ impl<'a> Heading<'a> {
         }
     }
 
-    fn table(table: &'a Table, rows: usize) -> Self {
+    fn table(table: &'a Table, rows: u64) -> Self {
         Self {
             name: &table.name,
             kind: "table",
-            shape: vec![rows, table.dim],
+            shape: vec![rows as usize, table.dim],
         }
     }
 }
@@ -69,34 +98,25 @@ pub fn run(args: Args) -> Result<()> {
 
 pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
     let dir = trained::model_dir(&args.model_dir);
-    let (_, manifest, store) = dir.open_model()?;
     if let Some(name) = &args.tensor {
-        return write_tensor(&store, name, out);
+        return write_tensor(&dir.open_model(Reader::open)?.2, name, out);
     }
+    let (_, manifest, (weights_sha256, rows)) = dir.open_model(ModelDir::digest)?;
+    let variables = manifest.layout.variables.iter().map(Heading::dense);
+    let tables = manifest.layout.tables.iter().zip(rows);
     let overview = Overview {
         checkpoint: manifest.name.to_string(),
         global_step: manifest.ledger.count(),
-        weights_sha256: dir.weights_sha256(&manifest)?,
-        tensors: headings(&store),
+        weights_sha256,
+        tensors: variables
+            .chain(tables.map(|(table, rows)| Heading::table(table, rows)))
+            .collect(),
     };
     Ok(write_json(out, &overview)?)
 }
 
-fn headings(store: &Store) -> Vec<Heading<'_>> {
-    let layout = store.layout();
-    let tables = layout.tables.iter().enumerate();
-    let tables =
-        tables.map(|(number, table)| Heading::table(table, store.stored_ids(number).len()));
-    layout
-        .variables
-        .iter()
-        .map(Heading::dense)
-        .chain(tables)
-        .collect()
-}
-
-fn write_tensor(store: &Store, name: &str, out: &mut dyn Write) -> Result<()> {
-    let layout = store.layout();
+fn write_tensor(reader: &Reader, name: &str, out: &mut dyn Write) -> Result<()> {
+    let layout = reader.layout();
     if let Some(variable) = layout
         .variables
         .iter()
@@ -105,30 +125,26 @@ fn write_tensor(store: &Store, name: &str, out: &mut dyn Write) -> Result<()> {
         let tensor = Tensor {
             heading: Heading::dense(variable),
             ids: None,
-            values: &store.pull(&[], true).dense[variable.range()],
+            values: &reader.dense()[variable.range()],
         };
         return Ok(write_json(out, &tensor)?);
     }
     let Some(number) = layout.tables.iter().position(|table| table.name == name) else {
-        let names: Vec<_> = headings(store)
-            .iter()
-            .map(|heading| heading.name.to_owned())
-            .collect();
+        let names: Vec<_> = layout.names().map(str::to_owned).collect();
         bail!(
             "--tensor is {name:?}, which the model does not have; {}",
             suggest(name, &names)
         );
     };
-    let (table, ids) = (&layout.tables[number], store.stored_ids(number));
-    let mut wanted = vec![&[][..]; layout.tables.len()];
-    wanted[number] = &ids[..];
-    let pulled = store.pull(&wanted, false);
+    let column = |is_ids| Column {
+        reader,
+        table: number,
+        is_ids,
+    };
     let tensor = Tensor {
-        heading: Heading::table(table, ids.len()),
-        ids: Some(&ids),
-        values: &pulled.rows[number]
-            .chunks_exact(table.dim)
-            .collect::<Vec<_>>(),
+        heading: Heading::table(&layout.tables[number], reader.count(number)),
+        ids: Some(column(true)),
+        values: column(false),
     };
     Ok(write_json(out, &tensor)?)
 }

@@ -51,7 +51,7 @@ pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
     let mut round = Round::read(&mut stream);
     loop {
         let score = |workspace: &mut Workspace, (batch, kept): &(Batch, Vec<_>)| {
-            to_csv(kept, &trained.run(Model::predict, workspace, batch))
+            to_csv(kept, &trained.run(Model::predict, workspace, batch)?)
         };
         let (texts, next): (Result<Vec<_>>, _) = rayon::join(
             || {

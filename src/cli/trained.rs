@@ -10,11 +10,11 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::checkpoint::{ModelDir, Record};
+use crate::checkpoint::{ModelDir, Reader, Record};
 use crate::data::{self, Batch};
 use crate::kernels;
 use crate::model::{Layout, Lookup, Model, Weights, Workspace};
-use crate::shard::Store;
+
 use crate::storage::Local;
 
 pub fn model_dir(path: &Path) -> ModelDir {
@@ -24,13 +24,12 @@ pub fn model_dir(path: &Path) -> ModelDir {
 pub struct Trained {
     pub record: Record,
     pub model: Model,
-    pub store: Store,
-    dense: Vec<f32>,
+    pub weights: Reader,
 }
 
 impl Trained {
     pub fn open(path: &Path) -> Result<Self> {
-        let (record, manifest, store) = model_dir(path).open_model()?;
+        let (record, manifest, weights) = model_dir(path).open_model(Reader::open)?;
         let model = Model::build(&record.job, &record.survey.schema(&record.job)?)?;
         ensure!(
             shapes(model.layout()) == shapes(&manifest.layout),
@@ -38,12 +37,10 @@ impl Trained {
             manifest.name,
             path.display()
         );
-        let dense = store.pull(&[], true).dense;
         Ok(Self {
             record,
             model,
-            store,
-            dense,
+            weights,
         })
     }
 
@@ -64,16 +61,18 @@ impl Trained {
         pass: fn(&Model, &mut Workspace, &Batch, &Lookup, Weights) -> T,
         workspace: &mut Workspace,
         batch: &Batch,
-    ) -> T {
+    ) -> Result<T> {
         let lookup = self.model.lookup(batch, 1);
-        let ids: Vec<_> = lookup.ids.iter().map(Vec::as_slice).collect();
-        let pulled = self.store.pull(&ids, false);
-        let rows: Vec<_> = pulled.rows.iter().map(Vec::as_slice).collect();
+        let tables = lookup.ids.iter().enumerate();
+        let pulled = tables
+            .map(|(table, ids)| self.weights.pull(table, ids))
+            .collect::<Result<Vec<_>>>()?;
+        let rows: Vec<_> = pulled.iter().map(Vec::as_slice).collect();
         let weights = Weights {
-            dense: &self.dense,
+            dense: self.weights.dense(),
             rows: &rows,
         };
-        pass(&self.model, workspace, batch, &lookup, weights)
+        Ok(pass(&self.model, workspace, batch, &lookup, weights))
     }
 }
 

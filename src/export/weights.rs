@@ -1,50 +1,71 @@
 //! The weights as safetensors, with a description of the features and layers in the header.
 
 use std::collections::HashMap;
+use std::io::Write;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
 
 use super::Export;
 use crate::model::{Head, Node, Op};
 
 const DESCRIPTION_FORMAT: u32 = 1;
+/// Readers refuse a longer one.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 impl Export<'_> {
-    pub fn safetensors(&self) -> Result<Vec<u8>> {
-        let floats =
-            |shape, values| TensorView::new(Dtype::F32, shape, cast_slice::<f32, u8>(values));
+    pub fn write_safetensors(&self, out: &mut dyn Write) -> Result<()> {
         let layout = &self.graph.layout;
-        let tables: Vec<_> = (0..layout.tables.len())
-            .map(|index| self.table(index))
-            .collect();
-        let mut tensors = Vec::new();
-        for (variable, values) in (0..layout.variables.len()).map(|index| self.variable(index)) {
+        let tables = || (0..layout.tables.len()).map(|index| self.table(index));
+        let listed = || tables().filter(|(_, rows)| !rows.is_whole);
+        let (mut tensors, mut end) = (Vec::new(), 0);
+        let mut declare = |name: String, dtype: Dtype, shape: Vec<usize>| {
+            let start = end;
+            end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
             tensors.push((
-                variable.name.clone(),
-                floats(variable.shape.clone(), values)?,
+                name,
+                TensorInfo {
+                    dtype,
+                    shape,
+                    data_offsets: (start, end),
+                },
             ));
+        };
+        // The widest numbers come first, so that every tensor is aligned.
+        for (table, rows) in listed() {
+            declare(
+                format!("{}:ids", table.name),
+                Dtype::I64,
+                vec![rows.count as usize],
+            );
         }
-        for (table, rows) in &tables {
-            let count = rows.values.len() / table.dim;
-            tensors.push((
+        for variable in &layout.variables {
+            declare(variable.name.clone(), Dtype::F32, variable.shape.clone());
+        }
+        for (table, rows) in tables() {
+            declare(
                 table.name.clone(),
-                floats(vec![count, table.dim], &rows.values)?,
-            ));
-            if let Some(ids) = &rows.ids {
-                // Ids have at most 63 bits, and more readers take signed numbers.
-                let ids = TensorView::new(Dtype::I64, vec![count], cast_slice(ids))?;
-                tensors.push((format!("{}:ids", table.name), ids));
-            }
+                Dtype::F32,
+                vec![rows.count as usize, table.dim],
+            );
         }
         // With a single key, the map's order cannot reach the file.
         let metadata = HashMap::from([("gradwell".to_string(), self.description().to_string())]);
-        safetensors::serialize(tensors, Some(metadata)).context(
-            "cannot write the model as safetensors; if its vocabularies are huge, hash them",
-        )
+        let mut header = serde_json::to_vec(&Metadata::new(Some(metadata), tensors)?)?;
+        header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+        ensure!(
+            header.len() <= MAX_HEADER_BYTES,
+            "the model's description takes {} bytes, but safetensors allows {MAX_HEADER_BYTES}; hash the features with the largest vocabularies",
+            header.len()
+        );
+        out.write_all(&(header.len() as u64).to_le_bytes())?;
+        out.write_all(&header)?;
+        listed().try_for_each(|(_, rows)| self.write_ids(rows, out))?;
+        out.write_all(cast_slice(self.weights.dense()))?;
+        tables().try_for_each(|(_, rows)| self.write_rows(rows, out))
     }
 
     fn description(&self) -> Value {

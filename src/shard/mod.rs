@@ -10,7 +10,6 @@ mod update;
 pub use machine::{Done, Output, Shard, Task};
 pub use transfer::{Disk, PartProgress};
 use update::Serve;
-pub use update::gather;
 
 #[cfg(test)]
 pub use store::testing;

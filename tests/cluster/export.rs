@@ -182,6 +182,32 @@ fn every_layer_and_initializer_with_two_heads() {
 }
 
 #[test]
+#[ignore = "needs onnxruntime"]
+fn a_large_table_goes_beside_the_onnx_file() {
+    let folder = Folder::new();
+    for (file, ids) in [("train.csv", 0..9000), ("new.csv", 8700..9300)] {
+        let rows: String = ids.map(|id| format!("user-{id},{}\n", id % 2)).collect();
+        folder.write(file, format!("user,y\n{rows}"));
+    }
+    let job = json!({
+        "data": {"train": "train.csv", "label": {"column": "y", "type": "class"}},
+        "features": [{"name": "user", "type": "hashed"}],
+        "model": {"preset": "mlp", "hidden": [2], "embedding_dim": 512},
+        "optimizer": {"type": "sgd", "learning_rate": 1},
+        "train": {"epochs": 1, "batch_size": 500},
+    });
+    folder.write("job.json", job.to_string());
+    check_export(&folder, "job.json", "", "new.csv");
+    let size = |file| fs::metadata(folder.path(file)).unwrap().len();
+    assert_eq!(size("model.onnx.data"), 9001 * 512 * 4);
+    assert!(size("model.onnx") < 1 << 20);
+    folder
+        .gradwell("export --model_dir model --format onnx --output /dev/stdout")
+        .exits(2)
+        .said("needs a second file");
+}
+
+#[test]
 fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
     let named_like_the_output = json!({
         "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},

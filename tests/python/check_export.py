@@ -106,7 +106,7 @@ def check_safetensors(features: list[dict[str, Any]]) -> None:
             rows = tensors.pop(name)
             np.testing.assert_array_equal(rows, in_graph[name][:-1])
             if (ids := tensors.pop(f"{name}:ids", None)) is not None:
-                assert len(ids) == len(rows) and (np.diff(ids) > 0).all()
+                assert len(ids) == len(rows) and (ids[1:] > ids[:-1]).all()
         own = [name] if layer["type"] == "variable" else [layer.get("kernel"), layer.get("bias")]
         for variable in filter(None, own):
             np.testing.assert_array_equal(tensors.pop(variable), in_graph[variable])

@@ -12,7 +12,7 @@ use crate::cli::{eval, inspect, predict};
 use crate::data::Survey;
 use crate::job::Job;
 use crate::protocol::Ledger;
-use crate::shard::Contribution;
+use crate::shard::{Contribution, Store};
 
 /// Predicts 3 for id 7, 5 for id 2 and 1 for any other, by a table and a bias of 1.
 struct Saved(TempDir);

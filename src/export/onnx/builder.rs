@@ -3,18 +3,15 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
 use bytemuck::Pod;
-use prost::Message;
 
+use super::files::{Draft, Streamed};
 use super::proto::{self, Attribute, AttributeType, DataType};
 
 const IR_VERSION: i64 = 8;
 const ML: &str = "ai.onnx.ml";
 const MICROSOFT: &str = "com.microsoft";
 const OPERATOR_SETS: [(&str, i64); 3] = [("", 18), (ML, 2), (MICROSOFT, 1)];
-/// Protocol buffers allow no more.
-const MAX_FILE_BYTES: usize = i32::MAX as usize;
 
 /// A tensor in the graph.
 #[derive(Clone, Copy)]
@@ -54,6 +51,7 @@ pub struct Builder {
     /// By value.
     names: RefCell<Vec<String>>,
     taken: RefCell<BTreeSet<String>>,
+    streamed: RefCell<Vec<(Streamed, Value)>>,
 }
 
 impl Builder {
@@ -102,6 +100,30 @@ impl Builder {
             ..Default::default()
         };
         self.initializer(name, shape, tensor)
+    }
+
+    /// A tensor that is read only when the files are written, and stored once however often it is used.
+    pub(super) fn streamed(
+        &self,
+        name: &str,
+        kind: DataType,
+        shape: &[usize],
+        source: Streamed,
+    ) -> Value {
+        let mut streamed = self.streamed.borrow_mut();
+        if let Some(&(_, value)) = streamed.iter().find(|(known, _)| *known == source) {
+            return value;
+        }
+        let value = self.initializer(
+            name,
+            shape,
+            proto::Tensor {
+                data_type: kind.into(),
+                ..Default::default()
+            },
+        );
+        streamed.push((source, value));
+        value
     }
 
     pub fn scalar<T: Element>(&self, value: T) -> Value {
@@ -164,7 +186,7 @@ impl Builder {
         self.op_with("LabelEncoder", &[value], settings)
     }
 
-    pub fn finish(self, metadata: Vec<(String, String)>) -> Result<Vec<u8>> {
+    pub fn finish(self, metadata: Vec<(String, String)>) -> Draft {
         let mut graph = self.graph.into_inner();
         graph.name = env!("CARGO_PKG_NAME").into();
         prune(&mut graph);
@@ -186,13 +208,16 @@ impl Builder {
                 .collect(),
             graph: Some(graph),
         };
-        let bytes = model.encoded_len();
-        ensure!(
-            bytes <= MAX_FILE_BYTES,
-            "the model takes {bytes} bytes, but an ONNX file holds at most {MAX_FILE_BYTES}; use --format \
-             safetensors, or train with narrower embeddings or a smaller size for hashed features"
-        );
-        Ok(model.encode_to_vec())
+        let names = self.names.into_inner();
+        let streamed = self
+            .streamed
+            .into_inner()
+            .into_iter()
+            .map(|(source, value)| (names[value.0].clone(), source));
+        Draft {
+            model,
+            streamed: streamed.collect(),
+        }
     }
 
     fn numbered(&self, stem: &str) -> String {

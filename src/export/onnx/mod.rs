@@ -3,6 +3,7 @@
 mod builder;
 mod columns;
 mod features;
+mod files;
 mod proto;
 mod tables;
 
@@ -13,12 +14,13 @@ use crate::job::Activation;
 use crate::model::{Head, Node, Op};
 use builder::{Builder, Setting, Value};
 use columns::Columns;
+use files::Draft;
 use proto::DataType;
 
 const PREDICTION: &str = "prediction";
 
 impl Export<'_> {
-    pub fn onnx(&self) -> Result<Vec<u8>> {
+    pub fn onnx(&self) -> Result<Draft> {
         ensure!(
             !self.features.is_empty(),
             "this model was trained without data, so an ONNX graph would have no inputs; use --format safetensors"
@@ -57,7 +59,7 @@ impl Export<'_> {
         let classes = self.graph.heads.iter().find_map(Head::classes);
         let classes =
             classes.map(|classes| ("classes".into(), serde_json::json!(classes).to_string()));
-        onnx.finish(classes.into_iter().collect())
+        Ok(onnx.finish(classes.into_iter().collect()))
     }
 }
 

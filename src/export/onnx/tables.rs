@@ -4,6 +4,7 @@ use std::f32::consts::TAU;
 
 use super::builder::{Builder, Setting, Value};
 
+use super::files::Streamed;
 use super::proto::DataType;
 use crate::export::Rows;
 use crate::job::InitSpec;
@@ -15,22 +16,48 @@ const TRUNCATED_DRAWS: u64 = 8;
 
 pub fn lookup(onnx: &Builder, ids: Value, table: &Table, rows: Rows) -> Value {
     // A last row of zeros stands for a missing value. Gather reads it at the place -1.
-    let mut values = rows.values;
-    values.resize(values.len() + table.dim, 0.0);
-    let weights = onnx.weights(&table.name, &[values.len() / table.dim, table.dim], &values);
-    let Some(trained) = rows.ids else {
+    let count = rows.count as usize;
+    let weights = onnx.streamed(
+        &table.name,
+        DataType::Float,
+        &[count + 1, table.dim],
+        Streamed::Weights(rows),
+    );
+    if rows.is_whole {
         return onnx.op("Gather", &[weights, ids]);
+    }
+    let keys = match count {
+        0 => onnx.list(&[-1i64]),
+        _ => onnx.streamed(
+            &format!("{}:ids", table.name),
+            DataType::Int64,
+            &[count],
+            Streamed::Ids(rows),
+        ),
     };
-    // The operator needs a key.
-    let spare = trained.is_empty().then_some(-1);
-    let keys = trained.into_iter().map(|id| id as i64).chain(spare);
-    let places = onnx.find(ids, Setting::Ints(keys.collect()), -1);
-    let unseen = onnx.unsqueeze(onnx.by("Less", places, 0i64));
-    let first_values = Random(onnx).first_values(ids, table);
+    let places = search(onnx, keys, count, ids);
+    let is_trained = onnx.op("Equal", &[onnx.op("Gather", &[keys, places]), ids]);
     onnx.op(
         "Where",
-        &[unseen, first_values, onnx.op("Gather", &[weights, places])],
+        &[
+            onnx.unsqueeze(is_trained),
+            onnx.op("Gather", &[weights, places]),
+            Random(onnx).first_values(ids, table),
+        ],
     )
+}
+
+/// The place of the last key that is not above each id, or else 0. An unrolled binary search needs
+/// no index, which a runtime would have to build and hold.
+fn search(onnx: &Builder, keys: Value, mut count: usize, ids: Value) -> Value {
+    let mut places = onnx.by("Mul", ids, 0i64);
+    while count > 1 {
+        let middle = onnx.by("Add", places, (count / 2) as i64);
+        let is_before = onnx.op("Less", &[ids, onnx.op("Gather", &[keys, middle])]);
+        places = onnx.op("Where", &[is_before, places, middle]);
+        count -= count / 2;
+    }
+    places
 }
 
 /// `kernels::random` and `Init::fill_row`, in unsigned integers that wrap.

@@ -7,12 +7,11 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use super::{Host, member};
-use crate::checkpoint::{Damaged, Manifest, ModelDir, Record};
+use crate::checkpoint::{Damaged, Manifest, ModelDir, Reader, Record};
 use crate::control::{Kit, Pulled, Scored};
-use crate::job::Wire;
+
 use crate::model::Tally;
-use crate::protocol::{Brief, Code, Name, Outcome, Tensors};
-use crate::shard;
+use crate::protocol::{Blob, Brief, Code, Name, Outcome, Tensors};
 
 impl Host {
     /// Scores the oldest checkpoint that is later than `after`.
@@ -98,11 +97,15 @@ impl Host {
 }
 
 fn score(model_dir: &ModelDir, kit: &Kit, manifest: &Manifest) -> Result<Value> {
-    let store = model_dir.load(manifest)?;
+    let reader = Reader::open(model_dir, manifest)?;
+    let dense = Blob::new(reader.dense().to_vec());
     let mut tally = Tally::default();
     for batch in 0..kit.blueprint.plan.eval_batches() {
         let unit = member::read_eval(kit, batch)?;
-        let weights = shard::gather(&store, &Tensors(unit.ids[0].clone()), Wire::F32);
+        let mut weights = Tensors(vec![dense.clone()]);
+        for (table, ids) in unit.ids[0].iter().enumerate() {
+            weights.0.push(Blob::new(reader.pull(table, ids.values())?));
+        }
         let pulled = Pulled {
             answers: Arc::new([weights]),
             position: 0,

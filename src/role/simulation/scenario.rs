@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::faults;
 use super::world::World;
-use crate::checkpoint::ModelDir;
+use crate::checkpoint::{ModelDir, Reader};
 use crate::cluster::{Identity, Role};
 use crate::control::Settings;
 use crate::job::Job;
@@ -250,11 +250,10 @@ impl Scenario {
                 "other bits than one process gives: {summary}"
             );
         } else {
-            let (_, store) = model_dir.load_latest()?.context("no checkpoint")?;
-            let visits = store
-                .pull(&[&(0..ROWS).collect::<Vec<_>>()], false)
-                .rows
-                .concat();
+            let (_, weights) = model_dir
+                .read_model(Reader::open)?
+                .context("no checkpoint")?;
+            let visits = weights.pull(0, &(0..ROWS).collect::<Vec<_>>())?;
             ensure!(
                 visits == [EPOCHS as f32; ROWS as usize],
                 "rows were visited {visits:?} times"

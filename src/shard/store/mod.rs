@@ -78,6 +78,7 @@ impl Store {
     }
 
     /// The ids whose rows have been trained, ascending.
+    #[cfg(test)]
     pub fn stored_ids(&self, table: usize) -> Vec<u64> {
         self.tables[table].stored_ids()
     }

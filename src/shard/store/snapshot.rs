@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use anyhow::{Result, bail};
 
 use super::Store;
+use crate::model::Layout;
 use crate::protocol::Name;
 
 /// Consecutive elements of a dense variable.
@@ -25,6 +26,22 @@ pub struct Rows<'a> {
     pub ids: Cow<'a, [u64]>,
     /// For each id its weights, then each slot of optimizer state.
     pub values: Cow<'a, [f32]>,
+}
+
+impl Rows<'_> {
+    /// Each id with its weights, without optimizer state.
+    pub fn weights(&self, layout: &Layout) -> impl Iterator<Item = (u64, &[f32])> {
+        let table = &layout.tables[self.table];
+        let (dim, rows) = (
+            table.dim,
+            self.values
+                .chunks_exact(table.dim * (1 + table.rule.slots())),
+        );
+        self.ids
+            .iter()
+            .zip(rows)
+            .map(move |(&id, row)| (id, &row[..dim]))
+    }
 }
 
 /// A bounded piece of a snapshot.

@@ -61,6 +61,7 @@ impl SparseTable {
         }
     }
 
+    #[cfg(test)]
     pub fn stored_ids(&self) -> Vec<u64> {
         let stripes = self.stripes.iter();
         let mut ids: Vec<u64> = stripes
