@@ -10,6 +10,7 @@ mod job;
 mod kernels;
 mod model;
 mod optim;
+mod pictures;
 mod plan;
 mod protocol;
 mod report;

@@ -5,7 +5,6 @@ mod tests;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -15,10 +14,10 @@ use crate::data::{self, Batch};
 use crate::kernels;
 use crate::model::{Layout, Lookup, Model, Weights, Workspace};
 
-use crate::storage::Local;
+use crate::storage;
 
 pub fn model_dir(path: &Path) -> ModelDir {
-    ModelDir::new(Arc::new(Local::new(path)))
+    ModelDir::new(storage::open(path))
 }
 
 pub struct Trained {

@@ -1,6 +1,8 @@
 //! The job file: its keys and their ranges.
 
 mod audit;
+#[allow(dead_code)]
+mod augment;
 mod compare;
 mod data;
 mod evaluate;
@@ -27,6 +29,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use audit::audit;
+pub use augment::{AugmentSpec, Flip};
 pub use data::{DataSpec, DecimalMark, Format, LabelType, MAX_CLASSES, usual_missing};
 pub use evaluate::{EvaluateSpec, Metric};
 pub use features::{DatePart, FeatureSpec, FeatureType, MAX_IDS, signed_log};

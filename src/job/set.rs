@@ -56,7 +56,8 @@ fn apply_one(job: &mut Value, set: &str) -> Result<()> {
 fn anchor(paths: &mut Value) -> Result<()> {
     match paths {
         Value::String(path) if !path.is_empty() => {
-            let absolute = std::path::absolute(&path).context("no working directory")?;
+            let absolute =
+                crate::storage::absolute(path.as_ref()).context("no working directory")?;
             *path = absolute.to_string_lossy().into_owned();
             Ok(())
         }

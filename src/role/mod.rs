@@ -20,7 +20,7 @@ use crate::kernels;
 use crate::protocol::{Code, Peer};
 use crate::report::{Console, Monitoring};
 use crate::rpc::{self, Network, Secret, Tls};
-use crate::storage::Local;
+use crate::storage;
 use host::Host;
 
 pub struct Options {
@@ -162,7 +162,7 @@ fn own_job(options: &Options, model_dir: Option<&str>) -> Result<Option<(Job, St
     if !options.cluster.is_chief() {
         return Ok(None);
     }
-    let stored = model_dir.map(|dir| ModelDir::new(Arc::new(Local::new(dir))).record());
+    let stored = model_dir.map(|dir| ModelDir::new(storage::open(dir.as_ref())).record());
     match stored.transpose()?.flatten() {
         Some(record) => Ok(Some((
             record.job.with_sets(&options.sets)?,
@@ -181,7 +181,7 @@ fn own_job(options: &Options, model_dir: Option<&str>) -> Result<Option<(Job, St
 
 /// Paths travel to other processes, as text.
 fn absolute(path: &Path) -> Result<String> {
-    let full = std::path::absolute(path).with_context(|| format!("bad path {}", path.display()))?;
+    let full = storage::absolute(path).with_context(|| format!("bad path {}", path.display()))?;
     let text = full
         .to_str()
         .with_context(|| format!("{} is not UTF-8; rename it", full.display()))?;

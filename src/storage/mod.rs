@@ -1,20 +1,53 @@
-//! The few file operations that a `model_dir` needs, small enough for an object store to offer.
+//! Files on a local disk or on S3: the few operations that a `model_dir` needs, and reading data.
+#![allow(dead_code, unused_imports)]
 
+mod input;
 mod local;
 #[cfg(test)]
 mod memory;
 mod new_run;
+mod place;
+mod s3;
 #[cfg(test)]
 mod tests;
 
 use std::io;
+use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
+pub use input::Input;
 pub use local::Local;
 #[cfg(test)]
 pub use memory::Memory;
 pub use new_run::new_run_dir;
+pub use place::{absolute, is_remote, join};
+
+/// A local or remote folder. Nothing is touched until it is used.
+pub fn open(path: &Path) -> Arc<dyn Storage> {
+    if is_remote(path) {
+        Arc::new(s3::S3::new(path))
+    } else {
+        Arc::new(Local::new(path))
+    }
+}
+
+/// Every object in a remote folder, at any depth, sorted, with names relative to that folder.
+/// A folder that does not exist is empty.
+pub fn list_remote(folder: &Path) -> io::Result<Vec<Entry>> {
+    s3::S3::new(folder).list("")
+}
+
+/// Must precede the making of an HTTP client, which takes the process's ciphers.
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum ciphers, but is the one TLS stack here"
+)]
+pub fn prepare_https() {
+    // It fails only if they are installed already.
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {

@@ -81,3 +81,29 @@ fn reading_creates_nothing_and_names_stay_inside() {
     }
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
+
+#[test]
+fn remote_paths_are_absolute_and_tidy() {
+    let joined = |base: &str, path| super::join(base.as_ref(), path).display().to_string();
+    assert_eq!(joined("/jobs", "s3://b/x/*.csv"), "s3://b/x/*.csv");
+    assert_eq!(joined("s3://b/jobs/", "./../data//x"), "s3://b/data/x");
+    assert_eq!(joined("s3://b/jobs", "/data/x"), "/data/x");
+    assert_eq!(joined("jobs", "../x"), "jobs/../x");
+    assert_eq!(
+        super::absolute("s3://b/run/".as_ref()).unwrap().to_str(),
+        Some("s3://b/run")
+    );
+}
+
+#[test]
+fn an_input_is_read_by_range_and_as_a_stream() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "0123456789").unwrap();
+    let input = super::Input::open(file.path()).unwrap();
+    assert_eq!(input.read(2..5).unwrap(), "234");
+    assert_eq!(
+        input.read(2..11).unwrap_err().kind(),
+        ErrorKind::UnexpectedEof
+    );
+    assert_eq!(std::io::read_to_string(input.stream(7)).unwrap(), "789");
+}

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::report::history::{History, Kind, Line};
 
-const NAME: &str = "metrics.jsonl";
+pub const NAME: &str = "metrics.jsonl";
 
 pub struct LineFile {
     folder: PathBuf,

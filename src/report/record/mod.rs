@@ -5,10 +5,11 @@
 mod events;
 mod histograms;
 mod lines;
+mod mirror;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
@@ -24,9 +25,10 @@ use crate::checkpoint::{Manifest, ModelDir};
 use crate::control::Chronicle;
 use crate::model::Metrics;
 use crate::protocol::Snapshot;
-use crate::storage::{Local, Storage};
+use crate::storage::{self, Storage};
 use events::EventFile;
 use lines::LineFile;
+use mirror::Mirror;
 
 const REPORT: &str = "report.html";
 /// Beyond this many waiting entries, those that only add a point or a note are dropped.
@@ -56,10 +58,17 @@ impl Recorder {
         let count = waiting.clone();
         let write = move || {
             let (mut writer, _finishing) = (Writer::new(board), finishing);
-            for (entry, time) in queue {
-                let time = time.duration_since(SystemTime::UNIX_EPOCH);
-                writer.take(entry, time.unwrap_or_default().as_millis() as f64 / 1e3);
-                count.fetch_sub(1, Ordering::Relaxed);
+            loop {
+                match queue.recv_timeout(mirror::PAUSE) {
+                    Ok((entry, time)) => {
+                        let time = time.duration_since(SystemTime::UNIX_EPOCH);
+                        writer.take(entry, time.unwrap_or_default().as_millis() as f64 / 1e3);
+                        count.fetch_sub(1, Ordering::Relaxed);
+                    }
+                    Err(mpsc::RecvTimeoutError::Timeout) => {}
+                    Err(mpsc::RecvTimeoutError::Disconnected) => return writer.copy_out(|_| true),
+                }
+                writer.copy_out(Mirror::is_due);
             }
         };
         let thread = std::thread::Builder::new().name("monitor-files".into());
@@ -97,7 +106,8 @@ impl Drop for Recorder {
 
 /// One term of leadership.
 struct Term {
-    folder: PathBuf,
+    storage: Arc<dyn Storage>,
+    mirror: Option<Mirror>,
     generation: u64,
     lines: LineFile,
     events: EventFile,
@@ -107,7 +117,7 @@ struct Term {
 
 impl Term {
     fn model_dir(&self) -> ModelDir {
-        ModelDir::new(Arc::new(Local::new(&self.folder)))
+        ModelDir::new(self.storage.clone())
     }
 
     /// A leader that wakes from a freeze must not replace its successor's files.
@@ -135,7 +145,27 @@ impl Writer {
     }
 
     fn take(&mut self, entry: Entry, time: f64) {
-        if let Err(error) = self.write(entry, time) {
+        let written = self.write(entry, time);
+        self.note(written);
+    }
+
+    fn copy_out(&mut self, is_time: impl Fn(&Mirror) -> bool) {
+        let is_wanted = |term: &&mut Term| {
+            term.lines.is_rewound() && term.mirror.as_ref().is_some_and(&is_time)
+        };
+        let Some(term) = self.term.as_mut().filter(is_wanted) else {
+            return;
+        };
+        let copied = match (term.is_superseded(), &mut term.mirror) {
+            (Ok(false), Some(mirror)) => mirror.copy(&*term.storage),
+            (Err(error), _) => Err(error),
+            _ => return self.term = None,
+        };
+        self.note(copied);
+    }
+
+    fn note(&mut self, outcome: Result<()>) {
+        if let Err(error) = outcome {
             match std::mem::replace(&mut self.has_warned, true) {
                 false => warn!("training goes on, but its curves will have gaps: {error:#}"),
                 true => debug!("{error:#}"),
@@ -164,11 +194,18 @@ impl Writer {
                 model_dir,
                 generation,
             } => {
-                let folder = PathBuf::from(model_dir);
+                self.term = None;
+                let model_dir = Path::new(&model_dir);
+                let storage = storage::open(model_dir);
+                let mirror = storage::is_remote(model_dir)
+                    .then(|| Mirror::new(&*storage, lines::NAME))
+                    .transpose()?;
+                let folder = mirror.as_ref().map_or(model_dir, Mirror::folder);
                 self.term = Some(Term {
-                    lines: LineFile::new(&folder),
-                    events: EventFile::new(&folder, generation),
-                    folder,
+                    lines: LineFile::new(folder),
+                    events: EventFile::new(folder, generation),
+                    storage,
+                    mirror,
                     generation,
                     undrawn: None,
                 });
@@ -252,8 +289,8 @@ impl Writer {
             return Ok(());
         }
         let html = page::saved(snapshot, &self.board.history.lock());
-        let written = Local::new(&term.folder).put(REPORT, html.as_bytes());
-        written.with_context(|| format!("cannot write {}", term.folder.join(REPORT).display()))
+        let written = term.storage.put(REPORT, html.as_bytes());
+        written.with_context(|| format!("cannot write {}/{REPORT}", term.storage.describe()))
     }
 }
 

@@ -11,7 +11,7 @@ fn leader(folder: &Path, step: u64) -> Writer {
         cluster: "one".into(),
         nonce: "n".into(),
     };
-    let claimed = ModelDir::new(Arc::new(Local::new(folder))).claim(&claim);
+    let claimed = ModelDir::new(storage::open(folder)).claim(&claim);
     let (model_dir, generation) = (folder.display().to_string(), claimed.unwrap().0);
     let mut writer = Writer::new(Arc::default());
     tell(

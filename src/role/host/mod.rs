@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::checkpoint::ModelDir;
 use crate::control::{Done, Kit, Work};
-use crate::storage::{Local, Storage};
+use crate::storage::{self, Storage};
 
 type Open = dyn Fn(&str) -> Arc<dyn Storage> + Send + Sync;
 
@@ -28,7 +28,7 @@ impl Host {
         let random = || getrandom::u64().expect("the system gave random numbers at the start");
         Self {
             slowdown,
-            ..Self::new(|path| Arc::new(Local::new(path)), random)
+            ..Self::new(|path| storage::open(path.as_ref()), random)
         }
     }
 
