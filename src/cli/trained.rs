@@ -69,6 +69,7 @@ impl Trained {
         let rows: Vec<_> = pulled.iter().map(Vec::as_slice).collect();
         let weights = Weights {
             dense: self.weights.dense(),
+            frozen: &[],
             rows: &rows,
         };
         Ok(pass(&self.model, workspace, batch, &lookup, weights))

@@ -53,6 +53,8 @@ pub struct Scored {
 pub struct Pulled {
     /// One for each shard.
     pub answers: Arc<[Tensors]>,
+    /// The frozen variables, which an earlier pull may have brought.
+    pub frozen: Arc<Vec<f32>>,
     /// Which batch of the pull.
     pub position: usize,
 }

@@ -10,7 +10,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
 
 use super::Export;
-use crate::model::{Head, Node, Op};
+use crate::kernels::Sliding;
+use crate::model::{Head, Linear, Node, Op};
 
 const DESCRIPTION_FORMAT: u32 = 1;
 /// Readers refuse a longer one.
@@ -42,8 +43,16 @@ impl Export<'_> {
                 vec![rows.count as usize],
             );
         }
-        for variable in &layout.variables {
-            declare(variable.name.clone(), Dtype::F32, variable.shape.clone());
+        let torch = if self.graph.has_torch_names {
+            self.graph.torch_tensors()
+        } else {
+            Vec::new()
+        };
+        for (index, variable) in layout.variables.iter().enumerate() {
+            let shape = torch
+                .get(index)
+                .map_or(&variable.shape, |tensor| &tensor.shape);
+            declare(variable.name.clone(), Dtype::F32, shape.clone());
         }
         for (table, rows) in tables() {
             declare(
@@ -64,7 +73,11 @@ impl Export<'_> {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
         listed().try_for_each(|(_, rows)| self.write_ids(rows, out))?;
-        out.write_all(cast_slice(self.weights.dense()))?;
+        for index in 0..layout.variables.len() {
+            let (_, values) = self.variable(index);
+            let arranged = torch.get(index).map(|tensor| tensor.export(values));
+            out.write_all(cast_slice(arranged.as_deref().unwrap_or(values)))?;
+        }
         tables().try_for_each(|(_, rows)| self.write_rows(rows, out))
     }
 
@@ -72,6 +85,7 @@ impl Export<'_> {
         let head = |head: &Head| json!({"input": self.graph.nodes[head.node].name, "classes": head.classes(), "mean": head.mean, "deviation": head.deviation, "log": head.log});
         json!({
             "format": DESCRIPTION_FORMAT,
+            "layout": if self.graph.has_torch_names { "torch" } else { "gradwell" },
             "missing": self.missing,
             "features": self.features,
             "layers": Value::from_iter(self.graph.nodes.iter().filter_map(|node| self.describe(node))),
@@ -83,30 +97,62 @@ impl Export<'_> {
     fn describe(&self, node: &Node) -> Option<Value> {
         let feature_name = |feature: usize| [&self.features[feature].name];
         let name_of = |variable| &self.variable(variable).0.name;
+        let sliding = |kind: &str, window: Sliding| {
+            let absent = 4 - self.graph.nodes[node.inputs[0]].shape.len();
+            json!({"type": kind, "size": window.size[absent..], "stride": window.stride[absent..], "padding": window.padding[absent..]})
+        };
         let own = match node.op {
             Op::Input { .. } => return None,
             Op::Variable { .. } => json!({"type": "variable"}),
-            Op::Dense {
+            Op::Linear {
+                kind,
                 kernel,
                 bias,
                 activation,
-            } => json!({
-                "type": "dense", "kernel": name_of(kernel), "bias": bias.map(name_of), "activation": activation,
-            }),
+            } => {
+                let mut layer = match kind {
+                    Linear::Dense => json!({"type": "dense"}),
+                    Linear::Conv(window) => sliding("conv", window),
+                    Linear::Depthwise(window) => sliding("depthwise_conv", window),
+                };
+                (layer["kernel"], layer["bias"], layer["activation"]) = (
+                    json!(name_of(kernel)),
+                    json!(bias.map(name_of)),
+                    json!(activation),
+                );
+                layer
+            }
+            Op::Pool { window, is_max } => {
+                sliding(if is_max { "max_pool" } else { "average_pool" }, window)
+            }
+            Op::BatchNorm {
+                variables,
+                epsilon,
+                activation,
+            } => {
+                let [scale, bias, mean, variance] = variables.map(name_of);
+                json!({"type": "batch_norm", "scale": scale, "bias": bias, "mean": mean, "variance": variance, "epsilon": epsilon, "activation": activation})
+            }
             Op::Embedding {
                 feature,
                 table,
                 combiner,
             } => json!({
                 "type": "embedding", "inputs": feature_name(feature), "combiner": combiner,
+                "table": self.graph.layout.tables[table].name,
                 "init": self.graph.layout.tables[table].init.distribution,
             }),
             Op::OneHot { feature } => json!({"type": "one_hot", "inputs": feature_name(feature)}),
             Op::Activation(activation) => json!({"type": activation}),
             Op::Dropout { .. } => json!({"type": "dropout"}),
             Op::Concat => json!({"type": "concat"}),
-            Op::Add => json!({"type": "add"}),
-            Op::Flatten => json!({"type": "flatten"}),
+            Op::Add(activation) => json!({"type": "add", "activation": activation}),
+            Op::Multiply => json!({"type": "multiply"}),
+            Op::Reshape => json!({"type": "reshape"}),
+            Op::Slice { start } => json!({"type": "slice", "start": start}),
+            Op::Sum => json!({"type": "sum"}),
+            Op::Fm => json!({"type": "fm"}),
+            Op::Dot => json!({"type": "dot"}),
         };
         let inputs: Vec<_> = node
             .inputs

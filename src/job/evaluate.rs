@@ -12,6 +12,9 @@ pub enum Metric {
     Accuracy,
     Auc,
     Rmse,
+    LogLoss,
+    GroupAuc,
+    TopKAccuracy,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -7,9 +7,12 @@ mod compare;
 mod data;
 mod evaluate;
 mod features;
+mod freeze;
 mod json;
+mod layer;
 mod model;
 mod optimizer;
+mod patterns;
 #[cfg(test)]
 mod properties;
 mod ranges;
@@ -33,12 +36,14 @@ pub use augment::{AugmentSpec, Flip};
 pub use data::{DataSpec, DecimalMark, Format, LabelType, MAX_CLASSES, usual_missing};
 pub use evaluate::{EvaluateSpec, Metric};
 pub use features::{DatePart, FeatureSpec, FeatureType, MAX_IDS, signed_log};
+pub use freeze::FreezeSpec;
 pub use json::suggest;
-pub use model::{
-    Activation, Combiner, HeadKind, HeadSpec, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH,
-    ModelSpec, Preset, RegressionLoss,
+pub use layer::{
+    Activation, Combiner, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH, Padding, Sides,
 };
+pub use model::{HeadKind, HeadSpec, ModelSpec, Preset, RegressionLoss};
 pub use optimizer::{OptimizerKind, OptimizerSpec};
+pub use patterns::Patterns;
 pub use schedule::{ScheduleKind, ScheduleSpec};
 pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum, Wire};
 
@@ -60,6 +65,8 @@ pub struct Job {
     pub model: ModelSpec,
     #[serde(default)]
     pub optimizer: OptimizerSpec,
+    #[serde(default)]
+    pub freeze: FreezeSpec,
     #[serde(default)]
     pub train: TrainSpec,
     #[serde(default)]
@@ -175,6 +182,7 @@ impl Job {
         }
         self.model.validate()?;
         self.optimizer.validate()?;
+        self.freeze.validate()?;
         self.evaluate.validate(self.has_data())?;
         ranges::validate(self)
     }

@@ -5,17 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-/// The most values that one row of a layer may hold.
-pub const MAX_LAYER_WIDTH: usize = 1 << 24;
-const MAX_EMBEDDING_DIM: usize = 4096;
+use super::layer::{Activation, Combiner, LayerSpec, MAX_EMBEDDING_DIM, MAX_LAYER_WIDTH};
+
+const MAX_CROSS_LAYERS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ModelSpec {
     /// Left out: `mlp`, unless `layers` is given.
     pub preset: Option<Preset>,
-    /// The features of `linear` and `mlp`. Left out: all of them.
+    /// The features that the preset reads. Left out: all of them.
     pub inputs: Option<Vec<String>>,
     /// The features of the linear half of `wide_and_deep`. Left out: the categorical ones.
     pub wide: Option<Vec<String>>,
@@ -28,6 +29,16 @@ pub struct ModelSpec {
     /// with few ids is one-hot.
     pub embedding_dim: Option<usize>,
     pub embeddings: BTreeMap<String, usize>,
+    /// How the ids of a list feature are pooled. Left out: by their sum.
+    pub combiners: BTreeMap<String, Combiner>,
+    /// Each table's name, with the features that share it.
+    pub shared_tables: BTreeMap<String, Vec<String>>,
+    /// Of `dcn`. Left out: 3.
+    pub cross_layers: Option<usize>,
+    /// The hidden layers through which `dlrm` reads the numbers. Left out: [64].
+    pub bottom: Option<Vec<usize>>,
+    /// The channels of each block of `cnn`. Left out: [32, 64].
+    pub filters: Option<Vec<usize>>,
     /// Whether `linear` has a bias.
     pub bias: Option<bool>,
     pub layers: Vec<LayerSpec>,
@@ -45,71 +56,14 @@ pub enum Preset {
     Linear,
     Mlp,
     WideAndDeep,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Activation {
-    Linear,
-    Relu,
-    Sigmoid,
-    Tanh,
-}
-
-/// One layer. Which of the optional keys apply depends on `type`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct LayerSpec {
-    pub name: String,
-    #[serde(rename = "type")]
-    pub kind: LayerKind,
-    /// Features or earlier layers. Left out: the layer before.
-    pub inputs: Option<Vec<String>>,
-    pub shape: Option<Vec<usize>>,
-    pub units: Option<usize>,
-    pub activation: Option<Activation>,
-    pub bias: Option<bool>,
-    pub dim: Option<usize>,
-    pub combiner: Option<Combiner>,
-    pub rate: Option<f64>,
-    pub init: Option<InitSpec>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum LayerKind {
-    Variable,
-    Dense,
-    Embedding,
-    OneHot,
-    Relu,
-    Sigmoid,
-    Tanh,
-    Dropout,
-    Concat,
-    Add,
-    Flatten,
-}
-
-/// How an embedding joins the vectors of a row that has several ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Combiner {
-    Sum,
-    Mean,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum InitSpec {
-    Zeros,
-    Constant(f32),
-    /// Between minus this and plus this.
-    Uniform(f32),
-    /// With this standard deviation.
-    Normal(f32),
-    /// Normal, drawn again when beyond two standard deviations.
-    TruncatedNormal(f32),
+    Fm,
+    Deepfm,
+    #[serde(alias = "dcn_v2")]
+    Dcn,
+    Dlrm,
+    Cnn,
+    Resnet18,
+    MobilenetV2,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -120,6 +74,12 @@ pub struct HeadSpec {
     pub kind: Option<HeadKind>,
     /// Left out: the last layer.
     pub input: Option<String>,
+    /// The column of one of `data.extra_labels`. Left out: `data.label`.
+    pub label: Option<String>,
+    /// The share of each label that is spread evenly over all classes.
+    pub label_smoothing: Option<f32>,
+    /// For `top_k_accuracy`. Left out: 5, if there are more classes.
+    pub top_k: Option<usize>,
     pub loss: Option<RegressionLoss>,
     /// A constant to regress on, in place of the label.
     pub target: Option<f32>,
@@ -181,40 +141,51 @@ impl ModelSpec {
     }
 
     fn validate_preset(&self) -> Result<()> {
-        const DEEP: [&str; 5] = [
-            "hidden",
-            "activation",
-            "dropout",
-            "embedding_dim",
-            "embeddings",
-        ];
-        let (owner, allowed) = match self.chosen_preset() {
-            None => ("a model with \"layers\"", vec![]),
-            Some(Preset::Linear) => ("the preset \"linear\"", vec!["preset", "inputs", "bias"]),
-            Some(Preset::Mlp) => (
-                "the preset \"mlp\"",
-                [&["preset", "inputs"][..], &DEEP].concat(),
-            ),
-            Some(Preset::WideAndDeep) => (
-                "the preset \"wide_and_deep\"",
-                [&["preset", "wide", "deep"][..], &DEEP].concat(),
+        const TABLES: &[&str] = &["combiners", "shared_tables"];
+        const HIDDEN: &[&str] = &["hidden", "activation", "dropout"];
+        const WIDTHS: &[&str] = &["embedding_dim", "embeddings"];
+        let (owner, keys): (_, &[&[&str]]) = match self.chosen_preset() {
+            None => ("a model with \"layers\"".into(), &[]),
+            Some(preset) => (
+                format!("the preset {}", serde_json::to_string(&preset)?),
+                match preset {
+                    Preset::Linear => &[&["preset", "inputs", "bias"], TABLES],
+                    Preset::Mlp => &[&["preset", "inputs"], HIDDEN, WIDTHS, TABLES],
+                    Preset::WideAndDeep => &[&["preset", "wide", "deep"], HIDDEN, WIDTHS, TABLES],
+                    Preset::Fm => &[&["preset", "inputs", "embedding_dim"], TABLES],
+                    Preset::Deepfm => &[&["preset", "inputs", "embedding_dim"], HIDDEN, TABLES],
+                    Preset::Dcn => &[
+                        &["preset", "inputs", "cross_layers"],
+                        HIDDEN,
+                        WIDTHS,
+                        TABLES,
+                    ],
+                    Preset::Dlrm => &[
+                        &["preset", "inputs", "embedding_dim", "bottom"],
+                        HIDDEN,
+                        TABLES,
+                    ],
+                    Preset::Cnn => &[&["preset", "inputs", "filters"], HIDDEN],
+                    Preset::Resnet18 | Preset::MobilenetV2 => &[&["preset", "inputs", "dropout"]],
+                },
             ),
         };
-        let given = [
-            ("preset", self.preset.is_some()),
-            ("inputs", self.inputs.is_some()),
-            ("wide", self.wide.is_some()),
-            ("deep", self.deep.is_some()),
-            ("hidden", self.hidden.is_some()),
-            ("activation", self.activation.is_some()),
-            ("dropout", self.dropout.is_some()),
-            ("embedding_dim", self.embedding_dim.is_some()),
-            ("embeddings", !self.embeddings.is_empty()),
-            ("bias", self.bias.is_some()),
-        ];
-        refuse_other_keys("model", owner, &given, &allowed)?;
-        for (index, &units) in self.hidden.iter().flatten().enumerate() {
-            check_size(&format!("model.hidden[{index}]"), units, MAX_LAYER_WIDTH)?;
+        let mut given = serde_json::to_value(self)?;
+        for common in ["layers", "heads", "class_weights", "watch"] {
+            given[common] = Value::Null;
+        }
+        refuse_keys_besides("model", &owner, &given, &keys.concat())?;
+        for (name, sizes) in [
+            ("hidden", &self.hidden),
+            ("bottom", &self.bottom),
+            ("filters", &self.filters),
+        ] {
+            for (index, &size) in sizes.iter().flatten().enumerate() {
+                check_size(&format!("model.{name}[{index}]"), size, MAX_LAYER_WIDTH)?;
+            }
+        }
+        if let Some(count) = self.cross_layers {
+            check_size("model.cross_layers", count, MAX_CROSS_LAYERS)?;
         }
         if let Some(rate) = self.dropout {
             check_dropout("model.dropout", rate)?;
@@ -233,92 +204,6 @@ impl ModelSpec {
     }
 }
 
-impl LayerSpec {
-    pub fn new(name: impl Into<String>, kind: LayerKind, inputs: Vec<String>) -> Self {
-        Self {
-            name: name.into(),
-            kind,
-            inputs: Some(inputs),
-            shape: None,
-            units: None,
-            activation: None,
-            bias: None,
-            dim: None,
-            combiner: None,
-            rate: None,
-            init: None,
-        }
-    }
-
-    fn validate(&self, key: &str) -> Result<()> {
-        ensure!(
-            !self.name.is_empty(),
-            "{key}.name is empty; give the layer a name"
-        );
-        let (required, allowed): (_, &[&str]) = match self.kind {
-            LayerKind::Variable => (Some("shape"), &["shape", "init"]),
-            LayerKind::Dense => (
-                Some("units"),
-                &["inputs", "units", "activation", "bias", "init"],
-            ),
-            LayerKind::Embedding => (Some("dim"), &["inputs", "dim", "combiner", "init"]),
-            LayerKind::Dropout => (Some("rate"), &["inputs", "rate"]),
-            LayerKind::Concat | LayerKind::Add => (Some("inputs"), &["inputs"]),
-            _ => (None, &["inputs"]),
-        };
-        let given = [
-            ("inputs", self.inputs.is_some()),
-            ("shape", self.shape.is_some()),
-            ("units", self.units.is_some()),
-            ("activation", self.activation.is_some()),
-            ("bias", self.bias.is_some()),
-            ("dim", self.dim.is_some()),
-            ("combiner", self.combiner.is_some()),
-            ("rate", self.rate.is_some()),
-            ("init", self.init.is_some()),
-        ];
-        let owner = format!("a layer of type {}", serde_json::to_string(&self.kind)?);
-        refuse_other_keys(key, &owner, &given, allowed)?;
-        if let Some(name) = required {
-            ensure!(
-                given.contains(&(name, true)),
-                "{key}.{name} is missing; {owner} needs it"
-            );
-        }
-        if let Some(shape) = &self.shape {
-            let len = shape
-                .iter()
-                .fold(1usize, |len, &side| len.saturating_mul(side));
-            ensure!(
-                !shape.is_empty() && (1..=MAX_LAYER_WIDTH).contains(&len),
-                "{key}.shape is {shape:?}; use one or more sizes whose product is 1 to {MAX_LAYER_WIDTH}"
-            );
-        }
-        if let Some(units) = self.units {
-            check_size(&format!("{key}.units"), units, MAX_LAYER_WIDTH)?;
-        }
-        if let Some(dim) = self.dim {
-            check_size(&format!("{key}.dim"), dim, MAX_EMBEDDING_DIM)?;
-        }
-        if let Some(rate) = self.rate {
-            check_dropout(&format!("{key}.rate"), rate)?;
-        }
-        match self.init {
-            Some(InitSpec::Constant(value)) if !value.is_finite() => {
-                bail!("{key}.init.constant is {value}; use a number that fits 32 bits")
-            }
-            Some(
-                InitSpec::Uniform(scale)
-                | InitSpec::Normal(scale)
-                | InitSpec::TruncatedNormal(scale),
-            ) if !(scale > 0.0 && scale.is_finite()) => {
-                bail!("{key}.init has the scale {scale}; use a finite number above 0, or \"zeros\"")
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
 impl HeadSpec {
     fn validate(&self, key: &str) -> Result<()> {
         if matches!(self.kind, Some(HeadKind::Binary | HeadKind::MultiClass)) {
@@ -331,6 +216,13 @@ impl HeadSpec {
             ];
             refuse_other_keys(key, "a head that predicts classes", &given, &[])?;
         }
+        if let Some(share) = self.label_smoothing {
+            ensure!(
+                (0.0..1.0).contains(&share),
+                "{key}.label_smoothing is {share}; use at least 0 and below 1, such as 0.1"
+            );
+        }
+        ensure!(self.top_k != Some(0), "{key}.top_k is 0; use 1 or more");
         if let Some(target) = self.target {
             ensure!(
                 target.is_finite(),
@@ -374,7 +266,25 @@ pub(super) fn refuse_other_keys(
     }
 }
 
-fn check_size(key: &str, size: usize, limit: usize) -> Result<()> {
+/// The same for a section as JSON, in which null and an empty object are not given.
+pub(super) fn refuse_keys_besides(
+    section: &str,
+    owner: &str,
+    given: &Value,
+    allowed: &[&str],
+) -> Result<()> {
+    let is_given =
+        |value: &Value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty());
+    let keys = given.as_object().into_iter().flatten();
+    refuse_other_keys(
+        section,
+        owner,
+        &Vec::from_iter(keys.map(|(name, value)| (&**name, is_given(value)))),
+        allowed,
+    )
+}
+
+pub(super) fn check_size(key: &str, size: usize, limit: usize) -> Result<()> {
     ensure!(
         (1..=limit).contains(&size),
         "{key} is {size}; use 1 to {limit}"
@@ -382,7 +292,7 @@ fn check_size(key: &str, size: usize, limit: usize) -> Result<()> {
     Ok(())
 }
 
-fn check_dropout(key: &str, rate: f64) -> Result<()> {
+pub(super) fn check_dropout(key: &str, rate: f64) -> Result<()> {
     ensure!(
         (0.0..1.0).contains(&rate),
         "{key} is {rate}; use the share of values to drop, at least 0 and below 1"

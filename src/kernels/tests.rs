@@ -5,8 +5,9 @@ fn random(len: usize, seed: u64) -> Vec<f32> {
     (0..len).map(|_| rng.unit() - 0.5).collect()
 }
 
-/// Shapes that reach each of gemm's paths: vectors, tiny, ragged, deep, and shared among threads.
-const SHAPES: [(usize, usize, usize); 8] = [
+/// Shapes that reach each path: vectors, tiny, ragged, deep, cut into parts, and shared among threads.
+const SHAPES: [(usize, usize, usize); 9] = [
+    (11, 5003, 24),
     (1, 1, 1),
     (1, 70, 33),
     (37, 2, 19),
@@ -17,26 +18,34 @@ const SHAPES: [(usize, usize, usize); 8] = [
     (1001, 67, 97),
 ];
 
-/// Every way to transpose the two sides, added to a random start.
+/// Every way to transpose the two sides, with and without a bias and a clamp.
 fn products(
     (rows, depth, columns): (usize, usize, usize),
     mut each: impl FnMut(&[f32], &dyn Fn(usize) -> f64),
 ) {
     let (left, right) = (random(rows * depth, 1), random(depth * columns, 2));
-    let start = random(rows * columns, 3);
+    let bias = random(columns, 3);
     for left in [matrix(&left, depth), matrix(&left, rows).reversed_axes()] {
         for right in [
             matrix(&right, columns),
             matrix(&right, depth).reversed_axes(),
         ] {
-            for accumulate in [false, true] {
-                let mut out = start.clone();
-                product(&mut out, left, right, accumulate);
+            for is_finished in [false, true] {
+                let mut out = vec![f32::NAN; rows * columns];
+                let finish = Finish {
+                    bias: is_finished.then_some(&bias[..]),
+                    ceiling: is_finished.then_some(0.5),
+                };
+                product(&mut out, left, right, finish);
                 each(&out, &|at| {
                     let term = |k| {
                         f64::from(left[[at / columns, k]]) * f64::from(right[[k, at % columns]])
                     };
-                    (0..depth).map(term).sum::<f64>() + f64::from(start[at]) * f64::from(accumulate)
+                    let sum: f64 = (0..depth).map(term).sum();
+                    match is_finished {
+                        true => (sum + f64::from(bias[at % columns])).clamp(0.0, 0.5),
+                        false => sum,
+                    }
                 });
             }
         }
@@ -69,16 +78,12 @@ fn products_have_the_same_bits_on_any_threads() {
         bits
     };
     let alone = bits();
-    for threads in [1, 2, 5] {
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .build()
-            .unwrap();
+    for threads in [2, 5] {
         assert_eq!(
-            pool.install(|| threads::threads_for(128 * 784 * 512)),
+            on_threads(threads, || threads::threads_for(128 * 784)),
             threads
         );
-        assert!(pool.install(bits) == alone, "{threads} threads");
+        assert!(on_threads(threads, bits) == alone, "{threads} threads");
     }
 }
 

@@ -81,3 +81,23 @@ pub fn sum_of_squares(values: &[f32]) -> f64 {
     );
     lanes.iter().sum::<f64>() + tail
 }
+
+/// Asks for the cache line that holds `value`, without waiting for it.
+#[inline(always)]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch reads nothing.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
+}
+
+/// Between zero and `ceiling`. Unlike `max`, it keeps a NaN for the check that stops a diverged job.
+#[inline(always)]
+pub fn clamp(value: f32, ceiling: f32) -> f32 {
+    let value = if value < 0.0 { 0.0 } else { value };
+    if value > ceiling { ceiling } else { value }
+}

@@ -56,15 +56,11 @@ impl Ranking {
         );
     }
 
-    /// The chance that a positive row outranks a negative one; a tie counts half.
     pub fn auc(&self) -> Option<f64> {
-        let (mut negatives, mut positives, mut wins) = (0.0, 0.0, 0.0);
-        for &(_, negative, positive) in &self.0 {
-            wins += positive * (negatives + negative / 2.0);
-            negatives += negative;
-            positives += positive;
-        }
-        share(wins, negatives * positives)
+        auc(self
+            .0
+            .iter()
+            .map(|&(_, negative, positive)| (negative, positive)))
     }
 
     /// The mean, over the positive rows, of the precision when that row is the last one let in.
@@ -77,6 +73,18 @@ impl Ranking {
         }
         share(sum, positives)
     }
+}
+
+/// The chance that a positive row outranks a negative one; a tie counts half. Each item is the
+/// negative and the positive rows at one score, from the lowest up.
+pub fn auc(scores: impl Iterator<Item = (f64, f64)>) -> Option<f64> {
+    let (mut negatives, mut positives, mut wins) = (0.0, 0.0, 0.0);
+    for (negative, positive) in scores {
+        wins += positive * (negatives + negative / 2.0);
+        negatives += negative;
+        positives += positive;
+    }
+    share(wins, negatives * positives)
 }
 
 fn bin_of(logit: f32) -> i32 {

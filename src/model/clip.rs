@@ -21,7 +21,7 @@ impl Clipping {
     /// By value, then by norm. What is not finite stays so, for the check that stops the job.
     pub fn apply(self, gradients: &mut Gradients, layout: &Layout, lookup: &Lookup) {
         if let Some(limit) = self.value {
-            map(gradients, |value| {
+            map(gradients, layout, |value| {
                 if value.is_finite() {
                     value.clamp(-limit, limit)
                 } else {
@@ -33,15 +33,20 @@ impl Clipping {
             let norm = global_norm(gradients, layout, lookup);
             if norm > limit {
                 let factor = (limit / norm) as f32;
-                map(gradients, |value| value * factor);
+                map(gradients, layout, |value| value * factor);
             }
         }
     }
 }
 
 pub fn global_norm(gradients: &Gradients, layout: &Layout, lookup: &Lookup) -> f64 {
-    let mut sum = sum_of_squares(&gradients.dense);
-    for (table, rows) in gradients.rows.iter().enumerate() {
+    let mut sum = sum_of_squares(&gradients.dense[..layout.optimized_len()]);
+    for (table, rows) in gradients
+        .rows
+        .iter()
+        .enumerate()
+        .filter(|(_, rows)| !rows.is_empty())
+    {
         let dim = layout.tables[table].dim;
         // The rows lie grouped by shard, so their own order would change the rounding.
         for place in lookup.places_by_first_use(table) {
@@ -51,8 +56,8 @@ pub fn global_norm(gradients: &Gradients, layout: &Layout, lookup: &Lookup) -> f
     sum.sqrt()
 }
 
-fn map(gradients: &mut Gradients, change: impl Fn(f32) -> f32) {
-    for values in gradients.rows.iter_mut().chain([&mut gradients.dense]) {
+fn map(gradients: &mut Gradients, layout: &Layout, change: impl Fn(f32) -> f32) {
+    for values in gradients.of_optimized(layout) {
         vectorized(
             #[inline(always)]
             || {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::head::Head;
 use super::layout::Layout;
 use crate::job::{Activation, Combiner};
+use crate::kernels::Sliding;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Graph {
@@ -16,6 +17,8 @@ pub struct Graph {
     pub class_weights: Vec<f32>,
     pub watch: Vec<usize>,
     pub layout: Layout,
+    /// Its variables are named as PyTorch's, and are exported in that layout.
+    pub has_torch_names: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,7 +28,7 @@ pub struct Node {
     pub inputs: Vec<usize>,
     /// Of one row, channels last.
     pub shape: Vec<usize>,
-    /// Whether any weight lies at or before this node. If not, it needs no gradient.
+    /// Whether any weight that is trained lies at or before this node. If not, it needs no gradient.
     pub learns: bool,
 }
 
@@ -39,9 +42,21 @@ pub enum Op {
     Variable {
         variable: usize,
     },
-    Dense {
+    /// A kernel, and then any bias and activation.
+    Linear {
+        kind: Linear,
         kernel: usize,
         bias: Option<usize>,
+        activation: Activation,
+    },
+    Pool {
+        window: Sliding,
+        is_max: bool,
+    },
+    BatchNorm {
+        /// The scale, the bias, and the moving averages of the mean and the variance.
+        variables: [usize; 4],
+        epsilon: f32,
         activation: Activation,
     },
     Embedding {
@@ -58,8 +73,37 @@ pub enum Op {
         seed: u64,
     },
     Concat,
-    Add,
-    Flatten,
+    Add(Activation),
+    Multiply,
+    Reshape,
+    Slice {
+        start: usize,
+    },
+    /// Over the last axis.
+    Sum,
+    /// From [fields, dim] to [dim]: the products of all pairs of fields, summed.
+    Fm,
+    /// From [fields, dim]: the dot product of each field with each earlier one.
+    Dot,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Linear {
+    Dense,
+    Conv(Sliding),
+    Depthwise(Sliding),
+}
+
+impl Op {
+    pub(super) fn variables_mut(&mut self) -> Vec<&mut usize> {
+        match self {
+            Self::Variable { variable } => vec![variable],
+            Self::Linear { kernel, bias, .. } => [kernel].into_iter().chain(bias).collect(),
+            Self::BatchNorm { variables, .. } => variables.iter_mut().collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl Node {
@@ -75,9 +119,9 @@ impl Node {
 }
 
 impl Graph {
-    /// The node whose buffers hold this node's values and gradient: flattening copies nothing.
+    /// The node whose buffers hold this node's values and gradient: reshaping copies nothing.
     pub fn owner(&self, mut index: usize) -> usize {
-        while self.nodes[index].op == Op::Flatten {
+        while self.nodes[index].op == Op::Reshape {
             index = self.nodes[index].inputs[0];
         }
         index
@@ -85,15 +129,5 @@ impl Graph {
 
     pub fn values_per_row(&self) -> usize {
         self.nodes.iter().map(Node::width).sum()
-    }
-
-    /// The multiply-adds for one row in the largest matrix product.
-    pub fn largest_product(&self) -> usize {
-        let dense = self
-            .nodes
-            .iter()
-            .filter(|node| matches!(node.op, Op::Dense { .. }));
-        let work = dense.map(|node| node.width() * self.nodes[node.inputs[0]].channels());
-        work.max().unwrap_or(0)
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::build::unknown_name;
 use super::classes::{Confusion, Ranking, Reliability};
 use super::graph::Node;
+use super::groups::Groups;
 use super::layers::sigmoid;
 use super::metrics::Tally;
 use crate::data::{Batch, LabelSchema, Schema};
@@ -17,6 +18,7 @@ use crate::kernels::flush;
 /// A confident, right answer has a gradient so small that the products behind it would be
 /// denormal, and slow. Below this it is zero.
 const MIN_GRADIENT: f32 = 1e-18;
+const DEFAULT_TOP_K: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
@@ -28,7 +30,11 @@ pub struct Head {
     pub deviation: f32,
     /// That is then the logarithm of the prediction, as `signed_log` takes it.
     pub log: bool,
+    pub top_k: Option<usize>,
     weight: f32,
+    smoothing: f32,
+    /// Which of the extra labels it predicts, if not the main one.
+    extra_label: Option<usize>,
     task: Task,
 }
 
@@ -49,15 +55,41 @@ enum Target {
 }
 
 /// The size that a preset gives its last layer.
-pub fn outputs_for(spec: &HeadSpec, schema: &Schema) -> usize {
-    match (kind_of(spec, schema, 1), &schema.label) {
+pub fn outputs_for(spec: &HeadSpec, schema: &Schema) -> Result<usize> {
+    let (_, label) = label_of(spec, schema)?;
+    Ok(match (kind_of(spec, label, 1), label) {
         (HeadKind::MultiClass, Some(LabelSchema::Classes(classes))) => classes.len().max(1),
         _ => 1,
+    })
+}
+
+/// With its place among the extra labels.
+fn label_of<'a>(
+    spec: &HeadSpec,
+    schema: &'a Schema,
+) -> Result<(Option<usize>, Option<&'a LabelSchema>)> {
+    let Some(name) = &spec.label else {
+        return Ok((None, schema.label.as_ref()));
+    };
+    let columns = schema
+        .extra_labels
+        .iter()
+        .map(|(column, _)| column.as_str());
+    match columns.clone().position(|column| column == name) {
+        Some(at) => Ok((Some(at), Some(&schema.extra_labels[at].1))),
+        None => bail!(
+            "a head's label is {}",
+            unknown_name(
+                name,
+                "in data.extra_labels (leave it out for data.label)",
+                columns
+            )
+        ),
     }
 }
 
-fn kind_of(spec: &HeadSpec, schema: &Schema, width: usize) -> HeadKind {
-    spec.kind.unwrap_or(match &schema.label {
+fn kind_of(spec: &HeadSpec, label: Option<&LabelSchema>, width: usize) -> HeadKind {
+    spec.kind.unwrap_or(match label {
         _ if spec.mean.or(spec.deviation).is_some() || spec.log.is_some() => HeadKind::Regression,
         _ if spec.loss.is_some() || spec.target.is_some() => HeadKind::Regression,
         Some(LabelSchema::Classes(classes)) if classes.len() == 2 && width != 2 => HeadKind::Binary,
@@ -67,8 +99,8 @@ fn kind_of(spec: &HeadSpec, schema: &Schema, width: usize) -> HeadKind {
 }
 
 impl Target {
-    fn new(spec: &HeadSpec, schema: &Schema) -> Result<Self> {
-        Ok(match (spec.target, &schema.label) {
+    fn new(spec: &HeadSpec, label: Option<&LabelSchema>) -> Result<Self> {
+        Ok(match (spec.target, label) {
             (Some(target), _) => Self::Constant(target),
             (None, None) => {
                 bail!("the job has no label; give it data, or give the head a constant \"target\"")
@@ -81,16 +113,16 @@ impl Target {
         })
     }
 
-    fn of_row(&self, batch: &Batch, row: usize) -> f32 {
+    fn of_row(&self, labels: &[f32], row: usize) -> f32 {
         match self {
             Self::Constant(target) => *target,
-            Self::Label => batch.labels[row],
+            Self::Label => labels[row],
         }
     }
 }
 
-fn classes_of(schema: &Schema) -> Result<Vec<String>> {
-    match &schema.label {
+fn classes_of(label: Option<&LabelSchema>) -> Result<Vec<String>> {
+    match label {
         Some(LabelSchema::Classes(classes)) if classes.len() >= 2 => Ok(classes.clone()),
         Some(LabelSchema::Classes(classes)) => bail!(
             "the label's only values are {classes:?}; train on rows of at least two classes, or \
@@ -109,7 +141,11 @@ pub fn class_weights(named: &BTreeMap<String, f32>, heads: &[Head]) -> Result<Ve
     if named.is_empty() {
         return Ok(Vec::new());
     }
-    let Some(classes) = heads.iter().find_map(Head::classes) else {
+    let Some(classes) = heads
+        .iter()
+        .filter(|head| head.extra_label.is_none())
+        .find_map(Head::classes)
+    else {
         bail!(
             "model.class_weights is given, but the model predicts no classes; weigh its rows with data.weight"
         );
@@ -133,14 +169,15 @@ impl Head {
 
     pub fn new(spec: &HeadSpec, index: usize, node: &Node, schema: &Schema) -> Result<Self> {
         let width = node.width();
-        let (task, needed) = match kind_of(spec, schema, width) {
+        let (extra_label, label) = label_of(spec, schema)?;
+        let (task, needed) = match kind_of(spec, label, width) {
             HeadKind::Regression => {
                 let loss = spec.loss.unwrap_or(RegressionLoss::SquaredError);
                 let needed = if spec.target.is_some() { width } else { 1 };
-                (Task::Regression(loss, Target::new(spec, schema)?), needed)
+                (Task::Regression(loss, Target::new(spec, label)?), needed)
             }
             HeadKind::Binary => {
-                let classes = classes_of(schema)?;
+                let classes = classes_of(label)?;
                 ensure!(
                     classes.len() == 2,
                     "it is binary, but the label has {} classes; use the type \"multi_class\"",
@@ -149,7 +186,7 @@ impl Head {
                 (Task::Binary(classes), 1)
             }
             HeadKind::MultiClass => {
-                let classes = classes_of(schema)?;
+                let classes = classes_of(label)?;
                 let needed = classes.len();
                 (Task::MultiClass(classes), needed)
             }
@@ -161,8 +198,22 @@ impl Head {
             node.name,
             node.shape
         );
+        ensure!(
+            !matches!(task, Task::Regression(..)) || spec.label_smoothing.is_none(),
+            "label_smoothing does not apply to a regression; remove it"
+        );
+        let is_ranked = matches!(task, Task::MultiClass(_));
+        ensure!(
+            is_ranked || spec.top_k.is_none(),
+            "top_k applies only to the type \"multi_class\"; remove it"
+        );
         Ok(Self {
             node: index,
+            extra_label,
+            smoothing: spec.label_smoothing.unwrap_or(0.0),
+            top_k: spec
+                .top_k
+                .or((is_ranked && width > DEFAULT_TOP_K).then_some(DEFAULT_TOP_K)),
             width,
             mean: spec.mean.unwrap_or(0.0),
             deviation: spec.deviation.unwrap_or(1.0),
@@ -170,6 +221,11 @@ impl Head {
             weight: spec.weight.unwrap_or(1.0),
             task,
         })
+    }
+
+    fn labels<'a>(&self, batch: &'a Batch) -> &'a [f32] {
+        self.extra_label
+            .map_or(&batch.labels, |at| &batch.extra_labels[at])
     }
 
     fn scaled(&self, target: f32) -> f32 {
@@ -209,12 +265,14 @@ impl Head {
         mut gradient: Option<&mut [f32]>,
     ) -> f64 {
         let scale = self.weight / batch.rows as f32;
-        let by_class = !class_weights.is_empty() && self.classes().is_some();
+        let by_class =
+            !class_weights.is_empty() && self.classes().is_some() && self.extra_label.is_none();
+        let labels = self.labels(batch);
         let mut sum = 0.0;
         for (row, outputs) in outputs.chunks_exact(self.width).enumerate() {
             let mut weight = batch.weight(row);
             if by_class {
-                weight *= class_weights[batch.labels[row] as usize];
+                weight *= class_weights[labels[row] as usize];
             }
             let gradient = gradient
                 .as_deref_mut()
@@ -227,23 +285,29 @@ impl Head {
             let loss = match &self.task {
                 Task::Regression(loss, target) => {
                     let (target, share) = (
-                        self.scaled(target.of_row(batch, row)),
+                        self.scaled(target.of_row(labels, row)),
                         (self.width as f32).recip(),
                     );
                     add(&|at| regression_slope(*loss, outputs[at] - target) * share);
                     mean_error(*loss, outputs, target)
                 }
                 Task::Binary(_) => {
-                    // The logit of the wrong class: this form keeps its precision in both tails.
-                    let sign = 1.0 - 2.0 * batch.labels[row];
+                    let (sign, spread) = (1.0 - 2.0 * labels[row], self.smoothing / 2.0);
                     let wrong = sign * outputs[0];
-                    add(&|_| sign * sigmoid(wrong));
-                    f64::from(wrong.max(0.0) + libm::log1pf(libm::expf(-wrong.abs())))
+                    add(&|_| sign * (sigmoid(wrong) - spread));
+                    f64::from(softplus(wrong) - spread * wrong)
                 }
                 Task::MultiClass(_) => {
-                    let (label, softmax) = (batch.labels[row] as usize, Softmax::new(outputs));
-                    add(&|at| softmax.probability(outputs[at]) - f32::from(at == label));
-                    f64::from(softmax.surprise(outputs[label]))
+                    let (label, softmax) = (labels[row] as usize, Softmax::new(outputs));
+                    let (kept, spread) = (1.0 - self.smoothing, self.smoothing / self.width as f32);
+                    add(&|at| {
+                        softmax.probability(outputs[at]) - (kept * f32::from(at == label) + spread)
+                    });
+                    let others = outputs
+                        .iter()
+                        .filter(|_| spread > 0.0)
+                        .map(|&logit| spread * softmax.surprise(logit));
+                    f64::from(kept * softmax.surprise(outputs[label]) + others.sum::<f32>())
                 }
             };
             sum += loss * f64::from(weight);
@@ -260,14 +324,31 @@ impl Head {
             Task::Regression(_, target) => {
                 let squared = |(row, outputs): (usize, &[f32])| {
                     let predictions = Vec::from_iter(outputs.iter().map(|&x| self.unscaled(x)));
-                    let target = target.of_row(batch, row);
+                    let target = target.of_row(self.labels(batch), row);
                     weight(row) * mean_error(RegressionLoss::SquaredError, &predictions, target)
                 };
                 tally.squared_error = rows.map(squared).sum();
                 return;
             }
         };
-        let rows = rows.map(|(row, logits)| (logits, batch.labels[row] as usize, weight(row)));
+        let rows =
+            rows.map(|(row, logits)| (logits, self.labels(batch)[row] as usize, weight(row)));
+        for (logits, label, weight) in rows.clone() {
+            tally.log_loss += weight
+                * f64::from(match logits {
+                    [logit] => softplus(if label == 1 { -logit } else { *logit }),
+                    _ => Softmax::new(logits).surprise(logits[label]),
+                });
+            let is_ahead = |&(at, &logit): &(usize, &f32)| {
+                logit > logits[label] || (logit == logits[label] && at < label)
+            };
+            if self
+                .top_k
+                .is_some_and(|top| logits.iter().enumerate().filter(is_ahead).count() < top)
+            {
+                tally.in_top_k += weight;
+            }
+        }
         let decided = rows
             .clone()
             .map(|(logits, label, weight)| (label, class_of(logits), weight));
@@ -278,6 +359,7 @@ impl Head {
                 _ => (logits[0], label == 1, weight),
             });
             tally.ranking = Ranking::of(ranked.clone());
+            tally.groups = Groups::of(&batch.groups, ranked.clone());
             tally.reliability = Reliability::of(
                 ranked.map(|(logit, positive, weight)| (sigmoid(logit), positive, weight)),
             );
@@ -350,6 +432,11 @@ fn class_of(logits: &[f32]) -> usize {
             |best, at| if logits[at] > logits[best] { at } else { best },
         ),
     }
+}
+
+/// The loss at this logit of the wrong class, in a form that keeps its precision in both tails.
+fn softplus(wrong: f32) -> f32 {
+    wrong.max(0.0) + libm::log1pf(libm::expf(-wrong.abs()))
 }
 
 fn mean_error(loss: RegressionLoss, outputs: &[f32], target: f32) -> f64 {

@@ -10,7 +10,7 @@ use crate::optim::Rule;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// They lie in one flat vector, in this order.
+    /// They lie in one flat vector, in this order: those with an optimizer, the moving averages, the frozen.
     pub variables: Vec<Variable>,
     pub tables: Vec<Table>,
 }
@@ -48,6 +48,24 @@ impl Layout {
 
     pub fn dense_len(&self) -> usize {
         self.variables.last().map_or(0, |last| last.range().end)
+    }
+
+    /// The start of the flat vector that has gradients.
+    pub fn optimized_len(&self) -> usize {
+        self.len_while(Rule::is_optimizer)
+    }
+
+    /// The start of the flat vector that is pushed and pulled at each step.
+    pub fn trained_len(&self) -> usize {
+        self.len_while(|rule| !rule.is_frozen())
+    }
+
+    fn len_while(&self, holds: fn(&Rule) -> bool) -> usize {
+        let first_other = self.variables.get(
+            self.variables
+                .partition_point(|variable| holds(&variable.rule)),
+        );
+        first_other.map_or(self.dense_len(), |variable| variable.offset)
     }
 
     /// Of the variables, then of the tables.

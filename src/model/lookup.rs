@@ -13,10 +13,12 @@ use crate::data::{Batch, Input};
 pub struct Lookup {
     /// For each table its distinct ids: by shard, and within a shard as they first occur.
     pub ids: Vec<Vec<u64>>,
-    /// For each table and each id in the batch, that id's place in `ids`.
+    /// For each table and each id of the features that read it, that id's place in `ids`.
     places: Vec<Vec<u32>>,
     /// For each table, where each shard's ids start, and where the last ones end.
     starts: Vec<Vec<usize>>,
+    /// For each node that is an embedding, where its feature's ids start in its table's `places`.
+    firsts: Vec<usize>,
 }
 
 /// A categorical input, with each row's ids replaced by `T`.
@@ -24,14 +26,21 @@ pub struct Lookup {
 pub struct Bags<'a, T> {
     offsets: &'a [u32],
     items: &'a [T],
+    /// Empty when all are 1.
+    weights: &'a [f32],
 }
 
 impl<'a> Bags<'a, u64> {
     pub fn of(batch: &'a Batch, feature: usize) -> Self {
         match &batch.inputs[feature] {
-            Input::Categorical { offsets, ids, .. } => Self {
+            Input::Categorical {
+                offsets,
+                ids,
+                weights,
+            } => Self {
                 offsets,
                 items: ids,
+                weights,
             },
             Input::Dense(_) => {
                 unreachable!("a batch follows the schema that the model was built on")
@@ -41,11 +50,16 @@ impl<'a> Bags<'a, u64> {
 }
 
 impl<'a, T> Bags<'a, T> {
+    /// Each row's items, with their weights if any are given.
     #[inline(always)]
-    pub fn rows(self) -> impl Iterator<Item = &'a [T]> {
-        self.offsets
-            .windows(2)
-            .map(move |ends| &self.items[ends[0] as usize..ends[1] as usize])
+    pub fn rows(self) -> impl Iterator<Item = (&'a [T], &'a [f32])> {
+        self.offsets.windows(2).map(move |ends| {
+            let range = ends[0] as usize..ends[1] as usize;
+            (
+                &self.items[range.clone()],
+                self.weights.get(range).unwrap_or_default(),
+            )
+        })
     }
 }
 
@@ -53,18 +67,31 @@ impl Lookup {
     pub(super) fn new(graph: &Graph, batch: &Batch, shards: usize) -> Self {
         let mut lookup = Self::default();
         let mut seen = HashMap::default();
-        // Tables are numbered in the order of their nodes.
-        for node in &graph.nodes {
-            if let Op::Embedding { feature, .. } = node.op {
-                lookup.add_table(Bags::of(batch, feature).items, shards, &mut seen);
+        let mut lists = vec![Vec::new(); graph.layout.tables.len()];
+        for (index, node) in graph.nodes.iter().enumerate() {
+            if let Op::Embedding { feature, table, .. } = node.op {
+                lookup.firsts.resize(index + 1, lists[table].len());
+                lists[table].extend_from_slice(Bags::of(batch, feature).items);
             }
         }
+        lists
+            .iter()
+            .for_each(|ids| lookup.add_table(ids, shards, &mut seen));
         lookup
     }
 
     /// The part of `ids[table]` that `shard` holds.
     pub fn range(&self, table: usize, shard: usize) -> Range<usize> {
         self.starts[table][shard]..self.starts[table][shard + 1]
+    }
+
+    /// How often the batch has each of `ids[table]`.
+    pub fn counts(&self, table: usize) -> Vec<u32> {
+        let mut counts = vec![0; self.ids[table].len()];
+        self.places[table]
+            .iter()
+            .for_each(|&place| counts[place as usize] += 1);
+        counts
     }
 
     /// Each place in `ids[table]` once, in the order in which the batch first uses it.
@@ -78,12 +105,17 @@ impl Lookup {
     pub(super) fn bags<'a>(
         &'a self,
         batch: &'a Batch,
+        node: usize,
         feature: usize,
         table: usize,
     ) -> Bags<'a, u32> {
+        let Bags {
+            offsets, weights, ..
+        } = Bags::of(batch, feature);
         Bags {
-            offsets: Bags::of(batch, feature).offsets,
-            items: &self.places[table],
+            offsets,
+            weights,
+            items: &self.places[table][self.firsts[node]..],
         }
     }
 

@@ -1,9 +1,12 @@
 //! Sums that merge across batches and workers, and the metrics that follow from them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Watched;
 use super::classes::{Calibration, ClassMetrics, Confusion, Ranking, Reliability};
+use super::groups::Groups;
+use super::{Head, Watched};
 use crate::data::Batch;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,6 +18,12 @@ pub struct Tally {
     pub(super) loss: f64,
     #[serde(deserialize_with = "null_as_nan")]
     pub(super) squared_error: f64,
+    #[serde(deserialize_with = "null_as_nan")]
+    pub(super) log_loss: f64,
+    pub(super) in_top_k: f64,
+    pub(super) groups: Groups,
+    /// Of each head after the first.
+    pub(super) others: Vec<Tally>,
     pub(super) confusion: Confusion,
     pub(super) ranking: Ranking,
     pub(super) reliability: Reliability,
@@ -36,6 +45,13 @@ pub struct Metrics {
     pub rmse: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pr_auc: Option<f64>,
+    /// The cross-entropy alone, without smoothing or other heads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group_auc: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_k_accuracy: Option<f64>,
     /// Like `recall`: that of the second of two classes, or else the mean over the classes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub precision: Option<f64>,
@@ -48,6 +64,9 @@ pub struct Metrics {
     pub confusion_matrix: Option<Vec<Vec<f64>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration: Option<Calibration>,
+    /// Of each head after the first.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub heads: BTreeMap<String, Metrics>,
 }
 
 impl Tally {
@@ -69,6 +88,15 @@ impl Tally {
         self.squared_error += other.squared_error;
         self.confusion.merge(&other.confusion);
         self.ranking.merge(&other.ranking);
+        self.log_loss += other.log_loss;
+        self.in_top_k += other.in_top_k;
+        self.groups.merge(&other.groups);
+        self.others
+            .resize_with(other.others.len().max(self.others.len()), Self::default);
+        self.others
+            .iter_mut()
+            .zip(&other.others)
+            .for_each(|(sum, other)| sum.merge(other));
         self.reliability.merge(&other.reliability);
         if self.watched.is_empty() {
             self.watched.clone_from(&other.watched);
@@ -80,8 +108,7 @@ impl Tally {
         &self.watched
     }
 
-    /// A regression has no `classes`.
-    pub(super) fn metrics(&self, classes: Option<&[String]>) -> Metrics {
+    pub(super) fn metrics(&self, head: &Head) -> Metrics {
         let mut metrics = Metrics {
             rows: self.rows,
             ..Metrics::default()
@@ -90,7 +117,7 @@ impl Tally {
             return metrics;
         }
         metrics.loss = self.loss / self.weight;
-        let Some(names) = classes else {
+        let Some(names) = head.classes() else {
             metrics.rmse = Some((self.squared_error / self.weight).sqrt());
             return metrics;
         };
@@ -99,6 +126,9 @@ impl Tally {
         Metrics {
             accuracy: Some(self.confusion.correct() / self.weight),
             auc: self.ranking.auc(),
+            log_loss: Some(self.log_loss / self.weight),
+            group_auc: self.groups.auc(),
+            top_k_accuracy: head.top_k.map(|_| self.in_top_k / self.weight),
             pr_auc: self.ranking.average_precision(),
             precision: overall(&classes, |class| class.precision),
             recall: overall(&classes, |class| class.recall),

@@ -7,28 +7,28 @@ mod build;
 mod classes;
 mod clip;
 mod graph;
+mod groups;
 mod head;
 mod layers;
 mod layout;
 mod lookup;
 mod metrics;
+mod pairs;
 mod pass;
 mod preset;
 #[cfg(test)]
 mod tests;
+mod torch;
 mod window;
 
 use anyhow::{Result, ensure};
 
 use crate::data::{Batch, Schema};
-use crate::job::{Job, Metric, ModelSpec, OptimizerSpec};
-use crate::kernels::among_threads;
+use crate::job::{Job, Metric};
 use clip::Clipping;
-pub use graph::{Graph, Node, Op};
+pub use graph::{Graph, Linear, Node, Op};
 pub use head::Head;
-#[cfg(test)]
-pub use layout::Init;
-pub use layout::{Layout, Table, Variable, shard_of};
+pub use layout::{Init, Layout, Table, Variable, shard_of};
 pub use lookup::Lookup;
 pub use metrics::{Metrics, Tally};
 use pass::Run;
@@ -45,16 +45,28 @@ pub type Watched = Vec<(String, Vec<f32>)>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Weights<'a> {
+    /// The flat vector is these two, one after the other.
     pub dense: &'a [f32],
+    pub frozen: &'a [f32],
     /// For each table, the rows of the lookup's ids, in its order.
     pub rows: &'a [&'a [f32]],
 }
 
-/// Laid out like [`Weights`].
+/// Laid out like [`Weights`], less what is frozen. A moving average has the batch's value here.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Gradients {
     pub dense: Vec<f32>,
     pub rows: Vec<Vec<f32>>,
+}
+
+impl Gradients {
+    /// The parts that are true gradients.
+    pub fn of_optimized(&mut self, layout: &Layout) -> impl Iterator<Item = &mut [f32]> {
+        self.rows
+            .iter_mut()
+            .map(Vec::as_mut_slice)
+            .chain([&mut self.dense[..layout.optimized_len()]])
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,11 +80,16 @@ pub struct Pass {
 pub struct Model {
     graph: Graph,
     clipping: Clipping,
+    has_groups: bool,
 }
 
 impl Model {
     pub fn build(job: &Job, schema: &Schema) -> Result<Self> {
-        let model = Self::from_specs(job.seed, &job.model, &job.optimizer, schema)?;
+        let model = Self {
+            graph: build::graph(job, schema)?,
+            clipping: Clipping::new(&job.optimizer),
+            has_groups: schema.has_groups,
+        };
         let (rows, per_row) = (job.train.batch_size as usize, model.graph.values_per_row());
         ensure!(
             rows.saturating_mul(per_row) <= MAX_BATCH_VALUES,
@@ -80,18 +97,6 @@ impl Model {
              {MAX_BATCH_VALUES} in all; use a smaller batch or narrower layers"
         );
         Ok(model)
-    }
-
-    fn from_specs(
-        seed: u64,
-        model: &ModelSpec,
-        optimizer: &OptimizerSpec,
-        schema: &Schema,
-    ) -> Result<Self> {
-        Ok(Self {
-            graph: build::graph(seed, model, optimizer, schema)?,
-            clipping: Clipping::new(optimizer),
-        })
     }
 
     pub fn graph(&self) -> &Graph {
@@ -134,7 +139,7 @@ impl Model {
         )
     }
 
-    /// Scores a batch with labels. The loss is that of all heads; the other metrics, of the first.
+    /// Scores a batch with labels. The loss is that of all heads; the other metrics are each head's own.
     pub fn evaluate(
         &self,
         workspace: &mut Workspace,
@@ -146,9 +151,15 @@ impl Model {
             let mut tally = Tally::new(batch, self.watched(run, workspace));
             for (index, head) in self.graph.heads.iter().enumerate() {
                 let outputs = run.values(workspace, head.node);
-                tally.loss += head.loss(outputs, batch, &[], None);
+                let loss = head.loss(outputs, batch, &[], None);
+                tally.loss += loss;
                 if index == 0 {
                     head.score(outputs, batch, &mut tally);
+                } else {
+                    let mut other = Tally::new(batch, Vec::new());
+                    other.loss = loss;
+                    head.score(outputs, batch, &mut other);
+                    tally.others.push(other);
                 }
             }
             tally
@@ -156,14 +167,24 @@ impl Model {
     }
 
     pub fn metrics(&self, tally: &Tally) -> Metrics {
-        tally.metrics(self.graph.heads[0].classes())
+        let heads = &self.graph.heads;
+        let others = (1..)
+            .zip(&heads[1..])
+            .zip(&tally.others)
+            .map(|((index, head), tally)| (format!("head_{index}"), tally.metrics(head)));
+        Metrics {
+            heads: others.collect(),
+            ..tally.metrics(&heads[0])
+        }
     }
 
     pub fn has_metric(&self, metric: Metric) -> bool {
         let classes = self.graph.heads[0].classes().map_or(0, <[_]>::len);
         match metric {
             Metric::Loss => true,
-            Metric::Accuracy => classes > 0,
+            Metric::Accuracy | Metric::LogLoss => classes > 0,
+            Metric::GroupAuc => classes == 2 && self.has_groups,
+            Metric::TopKAccuracy => self.graph.heads[0].top_k.is_some(),
             Metric::Auc => classes == 2,
             Metric::Rmse => classes == 0,
         }
@@ -200,14 +221,14 @@ impl Model {
         })
     }
 
-    fn forward<T: Send>(
+    fn forward<T>(
         &self,
         workspace: &mut Workspace,
         batch: &Batch,
         lookup: &Lookup,
         weights: Weights,
         training_batch: Option<u64>,
-        finish: impl FnOnce(&Run, &mut Workspace) -> T + Send,
+        finish: impl FnOnce(&Run, &mut Workspace) -> T,
     ) -> T {
         let run = Run {
             graph: &self.graph,
@@ -216,10 +237,8 @@ impl Model {
             weights,
             training_batch,
         };
-        among_threads(batch.rows * self.graph.largest_product(), || {
-            run.forward(workspace);
-            finish(&run, workspace)
-        })
+        run.forward(workspace);
+        finish(&run, workspace)
     }
 
     fn watched(&self, run: &Run, workspace: &Workspace) -> Watched {

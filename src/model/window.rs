@@ -75,11 +75,19 @@ impl Model {
         out: &mut Gradients,
     ) -> Pass {
         let layout = self.layout();
-        let rule = |name: &str| Rule::for_variable(window.optimizer, name);
-        let variables: Vec<_> = layout
+        let rule = |name: &str, own: &Rule| {
+            if own.is_optimizer() {
+                Rule::for_variable(window.optimizer, name)
+            } else {
+                own.clone()
+            }
+        };
+        let trained = layout
             .variables
             .iter()
-            .map(|v| (v.range(), rule(&v.name)))
+            .filter(|variable| !variable.rule.is_frozen());
+        let variables: Vec<_> = trained
+            .map(|v| (v.range(), rule(&v.name, &v.rule)))
             .collect();
         if local.updates == 0 {
             local.dense = variables
@@ -90,7 +98,7 @@ impl Model {
         let tables = layout.tables.iter().zip(window.ids).zip(weights.rows);
         let mut tables: Vec<_> = tables
             .map(|((table, ids), rows)| {
-                let rule = rule(&table.name);
+                let rule = rule(&table.name, &table.rule);
                 let positions = ids.iter().enumerate().map(|(at, &id)| (id, at)).collect();
                 let state = fresh_state(&rule, table.dim).repeat(ids.len());
                 LocalTable {
@@ -104,10 +112,18 @@ impl Model {
             .collect();
         let mut dense = weights.dense.to_vec();
         out.dense = vec![0.0; dense.len()];
-        out.rows = weights
-            .rows
+        out.rows = tables
             .iter()
-            .map(|rows| vec![0.0; rows.len()])
+            .map(|table| {
+                vec![
+                    0.0;
+                    if table.rule.is_frozen() {
+                        0
+                    } else {
+                        table.rows.len()
+                    }
+                ]
+            })
             .collect();
 
         let all_rows: usize = window.batches.iter().map(|(batch, _)| batch.rows).sum();
@@ -128,6 +144,7 @@ impl Model {
             let (weights, number) = (
                 Weights {
                     dense: &dense,
+                    frozen: weights.frozen,
                     rows: &rows,
                 },
                 window.first_batch_number + index,
@@ -144,7 +161,9 @@ impl Model {
             } else {
                 1.0
             };
-            add_scaled(&mut out.dense, &step.dense, share);
+            let (sums, averages) = out.dense.split_at_mut(layout.optimized_len());
+            add_scaled(averages, &step.dense[sums.len()..], of_rows);
+            add_scaled(sums, &step.dense[..layout.optimized_len()], share);
             local.updates += 1;
             for ((range, rule), state) in variables.iter().zip(&mut local.dense) {
                 rule.at_step(local.updates).apply(

@@ -31,6 +31,21 @@ impl Formula<0> for Sgd {
 }
 
 #[derive(Clone, Copy)]
+pub struct MovingAverage {
+    pub gain: f32,
+}
+
+impl Formula<0> for MovingAverage {
+    #[inline(always)]
+    fn step(self, average: f32, _: [f32; 0], value: f32) -> (f32, [f32; 0]) {
+        (
+            flush(average + (value - average) * self.gain, MIN_STATE),
+            [],
+        )
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Momentum {
     pub rate: f32,
     pub momentum: f32,

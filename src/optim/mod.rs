@@ -5,7 +5,7 @@ mod rule;
 mod schedule;
 mod update;
 
-pub use rule::Rule;
+pub use rule::{Method, Rule};
 
 #[cfg(test)]
 mod tests;

@@ -17,6 +17,11 @@ pub struct Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
+    Frozen,
+    /// Follows what is pushed in place of a gradient, by this share of the gap at each step.
+    MovingAverage {
+        gain: f64,
+    },
     Sgd,
     Momentum {
         momentum: f64,
@@ -91,11 +96,31 @@ impl Method {
 }
 
 impl Rule {
+    /// A method that has no learning rate.
+    pub fn fixed(method: Method) -> Self {
+        Self {
+            method,
+            learning_rate: 0.0,
+            penalties: Penalties::default(),
+            schedule: None,
+        }
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.method == Method::Frozen
+    }
+
+    /// Whether what is pushed for it is a gradient.
+    pub fn is_optimizer(&self) -> bool {
+        !matches!(self.method, Method::Frozen | Method::MovingAverage { .. })
+    }
+
     /// The rule that an optimizer section gives the named variable or table.
     pub fn for_variable(optimizer: &OptimizerSpec, variable: &str) -> Self {
         let spec = optimizer.for_variable(variable);
         let method = Method::of(&spec);
         let learning_rate = match method {
+            Method::Frozen | Method::MovingAverage { .. } => 0.0,
             Method::Sgd | Method::Momentum { .. } => 0.01,
             Method::Adagrad { .. } | Method::Ftrl { .. } => 0.05,
             Method::RmsProp { .. } | Method::Adam { .. } => 0.001,
@@ -128,7 +153,7 @@ impl Rule {
     /// The floats of state that each weight has.
     pub fn slots(&self) -> usize {
         match self.method {
-            Method::Sgd => 0,
+            Method::Frozen | Method::MovingAverage { .. } | Method::Sgd => 0,
             Method::Momentum { .. } | Method::Adagrad { .. } => 1,
             Method::RmsProp {
                 momentum, centered, ..

@@ -114,6 +114,7 @@ fn plain_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64,
     let (unpenalized, g) = (g, g + l1 * w.signum() + 2.0 * l2 * w);
     let w = w - rate * weight_decay * w;
     match rule.method {
+        Method::Frozen | Method::MovingAverage { .. } => unreachable!("not an optimizer"),
         Method::Sgd => (w - rate * g, [a, b, c]),
         Method::Momentum { momentum, nesterov } => {
             let u = momentum * a + g;

@@ -3,7 +3,7 @@
 use std::array;
 
 use super::formula::{
-    Adagrad, Adam, AnyPowerFtrl, Formula, Ftrl, Momentum, Penalized, RmsProp, Sgd,
+    Adagrad, Adam, AnyPowerFtrl, Formula, Ftrl, Momentum, MovingAverage, Penalized, RmsProp, Sgd,
 };
 use super::rule::{Method, Penalties};
 use crate::kernels::vectorized;
@@ -52,6 +52,8 @@ impl Update {
         let rate = self.rate;
         let gain = |decay: f64| (1.0 - decay) as f32;
         match self.method {
+            Method::Frozen => {}
+            Method::MovingAverage { gain } => fused(target, MovingAverage { gain: gain as f32 }),
             Method::Sgd => self.penalized(target, Sgd { rate }),
             Method::Momentum { momentum, nesterov } => {
                 let momentum = momentum as f32;

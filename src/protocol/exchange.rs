@@ -55,6 +55,9 @@ pub struct Pull {
     pub step: u64,
     /// For each batch, the ids wanted of each table.
     pub ids: Tensors,
+    /// Whether to send the frozen variables too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub frozen: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,7 +73,8 @@ pub struct Reply {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
-    /// For a pull: the shard's dense slice, then the rows for each list of ids.
+    /// For a pull: the shard's slice of the trained variables, the rows for each list of ids, and
+    /// last, if asked for, its slice of the frozen variables as `f32`.
     Done(Tensors),
     /// The pulled step is past, and the shard is at this one.
     MoveOn(u64),

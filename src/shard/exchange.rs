@@ -251,8 +251,7 @@ impl Exchange {
         update: Option<Update>,
         out: &mut Vec<Output>,
     ) {
-        let ids = request.pull.map(|pull| pull.ids);
-        out.push(if update.is_none() && ids.is_none() {
+        out.push(if update.is_none() && request.pull.is_none() {
             reply(link, request.id, Answer::Done(Tensors::default()))
         } else {
             self.task(
@@ -262,7 +261,7 @@ impl Exchange {
                     id: request.id,
                     steps: self.ledger.count(),
                     wire: request.wire,
-                    ids,
+                    pull: request.pull,
                 }),
             )
         });

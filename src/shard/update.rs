@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Contribution, Done, Store};
 use crate::job::Wire;
-use crate::protocol::{Answer, Blob, Era, LinkId, Push, Reply, Tensors};
+use crate::protocol::{Answer, Blob, Era, LinkId, Pull, Push, Reply, Tensors};
 
 pub struct Update {
     /// How many updates the shard has had, this one included.
@@ -20,7 +20,7 @@ pub struct Caller {
     pub id: u64,
     pub steps: u64,
     pub wire: Wire,
-    pub ids: Option<Tensors>,
+    pub pull: Option<Pull>,
 }
 
 pub struct Serve {
@@ -57,9 +57,9 @@ impl Serve {
                  id,
                  steps,
                  wire,
-                 ref ids,
+                 ref pull,
              }| {
-                let weights = ids.as_ref().map(|ids| gather(&self.store, ids, wire));
+                let weights = pull.as_ref().map(|pull| gather(&self.store, pull, wire));
                 (
                     link,
                     Reply {
@@ -80,17 +80,19 @@ impl Serve {
 }
 
 /// The answer to a pull.
-pub fn gather(store: &Store, ids: &Tensors, wire: Wire) -> Tensors {
-    let mut weights = vec![store.pull(&[], true).dense];
-    for ids in id_lists(ids, store) {
-        weights.extend(store.pull(&ids, false).rows);
+pub fn gather(store: &Store, pull: &Pull, wire: Wire) -> Tensors {
+    let mut weights = vec![Blob::encode(store.trained_weights(), wire)];
+    for ids in id_lists(&pull.ids, store) {
+        weights.extend(
+            store
+                .pull(&ids, false)
+                .rows
+                .into_iter()
+                .map(|rows| Blob::encode(rows, wire)),
+        );
     }
-    Tensors(
-        weights
-            .into_iter()
-            .map(|values| Blob::encode(values, wire))
-            .collect(),
-    )
+    weights.extend(pull.frozen.then(|| Blob::new(store.frozen_weights())));
+    Tensors(weights)
 }
 
 /// Turns a push's gradients, but not its ids, into `f32`.

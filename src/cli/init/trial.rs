@@ -142,6 +142,7 @@ fn with_weights<T>(store: &Store, lookup: &Lookup, pass: impl FnOnce(Weights) ->
     let pulled = store.pull(&slices(&lookup.ids), true);
     pass(Weights {
         dense: &pulled.dense,
+        frozen: &[],
         rows: &slices(&pulled.rows),
     })
 }

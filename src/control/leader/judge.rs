@@ -48,6 +48,9 @@ fn score(metric: Metric, metrics: &Metrics) -> Option<f64> {
         Metric::Loss => Some(-metrics.loss),
         Metric::Accuracy => metrics.accuracy,
         Metric::Auc => metrics.auc,
+        Metric::LogLoss => metrics.log_loss.map(|loss| -loss),
+        Metric::GroupAuc => metrics.group_auc,
+        Metric::TopKAccuracy => metrics.top_k_accuracy,
         Metric::Rmse => metrics.rmse.map(|rmse| -rmse),
     }
 }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use crate::control::links::{Line, Links};
-use crate::control::{MemberWork, Unit, Work};
+use crate::control::{MemberWork, Pulled, Unit, Work};
 use crate::job::Wire;
-use crate::protocol::{Answer, Code, Era, Message, Outcome, Pull, Push, Reply, Request, Tensors};
+use crate::protocol::{
+    Answer, Blob, Code, Era, Message, Outcome, Pull, Push, Reply, Request, Tensors,
+};
 
 pub enum Response {
     /// From every shard.
@@ -22,6 +24,10 @@ pub struct Calls {
     open: Option<u64>,
     answers: Vec<Option<Tensors>>,
     response: Option<Response>,
+    /// The frozen variables are pulled once in an era.
+    frozen: Arc<Vec<f32>>,
+    frozen_era: Option<Era>,
+    awaits_frozen: bool,
     /// The steps that shard 0 had taken at its last answer.
     pub shard_steps: u64,
 }
@@ -62,6 +68,7 @@ impl Calls {
         let Some(era) = self.era else { return };
         self.counter += 1;
         (self.open, self.answers) = (Some(self.counter), vec![None; shards]);
+        self.awaits_frozen = pull.is_some() && self.frozen_era != Some(era);
         for shard in 0..shards {
             let pull = pull.map(|(step, units)| {
                 let ids = units
@@ -70,6 +77,7 @@ impl Calls {
                 Pull {
                     step,
                     ids: Tensors(ids.collect()),
+                    frozen: self.awaits_frozen,
                 }
             });
             let request = Request {
@@ -96,6 +104,9 @@ impl Calls {
                 if self.answers.iter().any(Option::is_none) {
                     return Ok(());
                 }
+                if self.awaits_frozen {
+                    self.keep_frozen();
+                }
                 self.response = Some(Response::Done(self.answers.drain(..).flatten().collect()));
             }
             Answer::MoveOn(step) => self.response = Some(Response::MoveOn(step)),
@@ -107,6 +118,26 @@ impl Calls {
         }
         self.open = None;
         Ok(())
+    }
+
+    fn keep_frozen(&mut self) {
+        let slices: Vec<_> = self
+            .answers
+            .iter_mut()
+            .flatten()
+            .filter_map(|answer| answer.0.pop())
+            .collect();
+        let slices: Vec<&[f32]> = slices.iter().map(Blob::values).collect();
+        (self.frozen, self.frozen_era) = (Arc::new(slices.concat()), self.era);
+    }
+
+    /// The weights for the batch at `position` of an answered pull.
+    pub fn pulled(&self, answers: Arc<[Tensors]>, position: usize) -> Pulled {
+        Pulled {
+            answers,
+            frozen: self.frozen.clone(),
+            position,
+        }
     }
 
     pub fn take_response(&mut self) -> Option<Response> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::calls::{Calls, Response};
 use crate::control::links::{Line, Links};
-use crate::control::{Kit, MemberDone, MemberWork, Pulled, Unit};
+use crate::control::{Kit, MemberDone, MemberWork, Unit};
 use crate::job::{Job, Wire};
 use crate::protocol::{Chore, Message};
 
@@ -95,10 +95,7 @@ impl Chores {
                 MemberWork::Evaluate {
                     kit,
                     unit: unit.clone(),
-                    pulled: Pulled {
-                        answers,
-                        position: 0,
-                    },
+                    pulled: calls.pulled(answers, 0),
                 }
             }
             (_, _, None) => return self.interrupt(),

@@ -11,7 +11,7 @@ use super::calls::{Calls, Response};
 use super::reading::{Reading, Run};
 use crate::control::io::Io;
 use crate::control::links::Links;
-use crate::control::{Computed, Kit, MemberDone, MemberWork, Now, Pulled, Unit};
+use crate::control::{Computed, Kit, MemberDone, MemberWork, Now, Unit};
 use crate::job::Mode;
 use crate::protocol::{Ledger, Losses, Push, Report, Share, Staleness, Tensors, Watched};
 
@@ -251,10 +251,7 @@ impl Training {
         let work = MemberWork::Compute {
             kit: kit.clone(),
             unit: round.units[position].clone(),
-            pulled: Pulled {
-                answers: answers.clone(),
-                position,
-            },
+            pulled: calls.pulled(answers.clone(), position),
             step: round.step,
             lane: round.lanes[position],
         };

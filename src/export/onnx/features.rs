@@ -18,9 +18,8 @@ pub enum Encoded {
 pub struct Bag {
     /// Integers. 0 where there is none.
     pub ids: Value,
-    /// Floats: 1 where there is an id, else 0.
-    pub present: Value,
-    /// Floats: like `present`, but the id's weight for 1.
+
+    /// Floats: each id's weight, and 0 where there is none.
     pub weights: Value,
 }
 
@@ -116,7 +115,6 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                     let present = onnx.cast(is_there, DataType::Float);
                     Encoded::Ids(Bag {
                         ids: onnx.op("Where", &[is_there, ids, onnx.scalar(0i64)]),
-                        present,
                         weights: present,
                     })
                 }

@@ -4,17 +4,19 @@ mod builder;
 mod columns;
 mod features;
 mod files;
+mod layers;
 mod proto;
 mod tables;
 
 use anyhow::{Result, ensure};
 
 use super::Export;
-use crate::job::Activation;
-use crate::model::{Head, Node, Op};
+
+use crate::model::Head;
 use builder::{Builder, Setting, Value};
 use columns::Columns;
 use files::Draft;
+use layers::Layers;
 use proto::DataType;
 
 const PREDICTION: &str = "prediction";
@@ -60,94 +62,6 @@ impl Export<'_> {
         let classes =
             classes.map(|classes| ("classes".into(), serde_json::json!(classes).to_string()));
         Ok(onnx.finish(classes.into_iter().collect()))
-    }
-}
-
-struct Layers<'a> {
-    export: &'a Export<'a>,
-    onnx: &'a Builder,
-    features: Vec<features::Encoded>,
-    /// A list of one number: the rows in the batch.
-    rows: Value,
-    /// Of the nodes so far.
-    values: Vec<Value>,
-}
-
-impl Layers<'_> {
-    fn layer(&self, node: &Node) -> Value {
-        let onnx = self.onnx;
-        let inputs: Vec<Value> = node
-            .inputs
-            .iter()
-            .map(|&input| self.values[input])
-            .collect();
-        match node.op {
-            Op::Input { feature } => self.features[feature].floats(),
-            Op::Variable { variable } => {
-                let ones = onnx.list(&vec![1i64; node.shape.len()]);
-                onnx.op(
-                    "Expand",
-                    &[self.variable(variable), onnx.concat(&[self.rows, ones], 0)],
-                )
-            }
-            Op::Dense {
-                kernel,
-                bias,
-                activation,
-            } => {
-                let product = onnx.op("MatMul", &[inputs[0], self.variable(kernel)]);
-                let sum = bias.map_or(product, |bias| {
-                    onnx.op("Add", &[product, self.variable(bias)])
-                });
-                self.activate(sum, activation)
-            }
-            // A row has at most one id, so its sum is its mean.
-            Op::Embedding {
-                feature,
-                table,
-                combiner: _,
-            } => {
-                let (table, rows) = self.export.table(table);
-                let bag = self.features[feature].bag();
-                self.pool(tables::lookup(onnx, bag.ids, table, rows), bag.weights)
-            }
-            Op::OneHot { feature } => {
-                let bag = self.features[feature].bag();
-                let ids = onnx.unsqueeze(bag.ids);
-                let all: Vec<i64> = (0..node.width() as i64).collect();
-                let each = onnx.cast(onnx.op("Equal", &[ids, onnx.list(&all)]), DataType::Float);
-                self.pool(each, bag.weights)
-            }
-            Op::Activation(activation) => self.activate(inputs[0], activation),
-            Op::Dropout { .. } => inputs[0],
-            Op::Concat => onnx.concat(&inputs, -1),
-            Op::Add => onnx.op("Sum", &inputs),
-            Op::Flatten => onnx.reshape_rows(inputs[0], &node.shape),
-        }
-    }
-
-    /// The weighted sum of each row's vectors.
-    fn pool(&self, vectors: Value, weights: Value) -> Value {
-        let onnx = self.onnx;
-        let inputs = [
-            onnx.op("Mul", &[vectors, onnx.unsqueeze(weights)]),
-            onnx.list(&[1i64]),
-        ];
-        onnx.op_with("ReduceSum", &inputs, [("keepdims", Setting::Int(0))])
-    }
-
-    fn variable(&self, index: usize) -> Value {
-        let (variable, values) = self.export.variable(index);
-        self.onnx.weights(&variable.name, &variable.shape, values)
-    }
-
-    fn activate(&self, value: Value, activation: Activation) -> Value {
-        match activation {
-            Activation::Linear => value,
-            Activation::Relu => self.onnx.op("Relu", &[value]),
-            Activation::Sigmoid => self.onnx.op("Sigmoid", &[value]),
-            Activation::Tanh => self.onnx.op("Tanh", &[value]),
-        }
     }
 }
 

@@ -38,11 +38,16 @@ fn check(model: Value, schema: &Schema) {
     };
     run(&pulled);
     let (loss, gradients) = run(&pulled);
+    let optimized = trainer.model.layout().optimized_len();
     let noise = 2e-4 * loss.max(1.0);
     let (mut smooth, mut kinked) = (0, 0);
     for (part, gradients) in gradients.iter().enumerate() {
         assert_eq!(gradients.len(), pulled[part].len());
-        for (at, &gradient) in gradients.iter().enumerate() {
+        for (at, &gradient) in gradients
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| part > 0 || *at < optimized)
+        {
             let [below, above] = [-NUDGE, NUDGE].map(|nudge| {
                 let mut nudged = pulled.clone();
                 nudged[part][at] += nudge;
@@ -147,4 +152,61 @@ fn several_weighted_heads() {
         {"input": "hidden_1", "target": -1, "loss": "absolute_error"},
     ]});
     check(model, &mixed(classes(3)));
+}
+
+#[test]
+fn windows_in_one_two_and_three_dimensions() {
+    let windows = [
+        json!({"size": 3, "padding": "same"}),
+        json!({"size": 3, "stride": 2, "padding": 1}),
+        json!({"size": 2}),
+        json!({"size": 1, "stride": 2}),
+    ];
+    for shape in [json!([12, 3]), json!([4, 3, 3]), json!([2, 3, 2, 3])] {
+        for (kind, window) in ["conv", "depthwise_conv", "max_pool", "average_pool"]
+            .iter()
+            .flat_map(|kind| windows.iter().map(move |window| (kind, window)))
+        {
+            let mut layer = window.clone();
+            (layer["name"], layer["type"]) = (json!("x"), json!(kind));
+            if *kind == "conv" {
+                layer["filters"] = json!(2);
+            }
+            check_layers(
+                json!([{"name": "wide", "type": "dense", "units": 6}, {"name": "grid", "type": "reshape", "shape": shape}, layer]),
+            );
+        }
+    }
+    for kind in ["global_max_pool", "global_average_pool"] {
+        check_layers(json!([{"name": "x", "type": kind}]));
+    }
+}
+
+#[test]
+fn batch_normalisation_with_each_activation() {
+    for activation in ["linear", "relu", "relu6"] {
+        check_layers(json!([{"name": "x", "type": "batch_norm", "activation": activation}]));
+    }
+}
+
+#[test]
+fn products_of_features() {
+    for kind in ["fm", "dot", "sum"] {
+        check_layers(
+            json!([{"name": "fields", "type": "reshape", "shape": [6, 3]}, {"name": "x", "type": kind}]),
+        );
+    }
+    check_layers(json!([
+        {"name": "low", "type": "slice", "start": 0, "units": 2},
+        {"name": "high", "type": "slice", "inputs": ["stem"], "start": 1, "units": 2},
+        {"name": "product", "type": "multiply", "inputs": ["low", "high"]},
+        {"name": "x", "type": "add", "inputs": ["product", "low"], "activation": "relu6"},
+    ]));
+    for preset in ["fm", "deepfm", "dcn", "dlrm"] {
+        let mut model = json!({"preset": preset, "embedding_dim": 2, "shared_tables": {"both": ["city", "tags"]}, "heads": [{"label_smoothing": 0.2}]});
+        if preset != "fm" {
+            model["hidden"] = json!([3]);
+        }
+        check(model, &mixed(classes(if preset == "fm" { 3 } else { 2 })));
+    }
 }

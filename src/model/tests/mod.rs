@@ -1,9 +1,12 @@
 //! A trainer in miniature, for the tests in this folder.
 
 mod building;
+mod freezing;
 mod gradients;
 mod outputs;
-mod speed;
+mod recommenders;
+
+mod torch;
 mod training;
 mod weighing;
 
@@ -57,9 +60,11 @@ fn mixed(label: LabelSchema) -> Schema {
 }
 
 fn try_build(model: Value, optimizer: Value, schema: &Schema) -> Result<Model> {
-    let model: ModelSpec = serde_json::from_value(model)?;
-    model.validate()?;
-    Model::from_specs(7, &model, &serde_json::from_value(optimizer)?, schema)
+    let job: Job = serde_json::from_value(
+        json!({"seed": 7, "model": model, "optimizer": optimizer, "train": {"batch_size": 1}}),
+    )?;
+    job.model.validate()?;
+    Model::build(&job, schema)
 }
 
 fn build(model: Value, schema: &Schema) -> Model {
@@ -229,6 +234,7 @@ fn with_weights<T>(pulled: &[Vec<f32>], call: impl FnOnce(Weights) -> T) -> T {
     let rows: Vec<&[f32]> = pulled[1..].iter().map(|rows| &rows[..]).collect();
     call(Weights {
         dense: &pulled[0],
+        frozen: &[],
         rows: &rows,
     })
 }

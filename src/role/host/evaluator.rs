@@ -98,7 +98,10 @@ impl Host {
 
 fn score(model_dir: &ModelDir, kit: &Kit, manifest: &Manifest) -> Result<Value> {
     let reader = Reader::open(model_dir, manifest)?;
-    let dense = Blob::new(reader.dense().to_vec());
+    let (dense, frozen) = reader
+        .dense()
+        .split_at(kit.blueprint.model.layout().trained_len());
+    let (dense, frozen) = (Blob::new(dense.to_vec()), Arc::new(frozen.to_vec()));
     let mut tally = Tally::default();
     for batch in 0..kit.blueprint.plan.eval_batches() {
         let unit = member::read_eval(kit, batch)?;
@@ -108,6 +111,7 @@ fn score(model_dir: &ModelDir, kit: &Kit, manifest: &Manifest) -> Result<Value> 
         }
         let pulled = Pulled {
             answers: Arc::new([weights]),
+            frozen: frozen.clone(),
             position: 0,
         };
         tally.merge(&member::evaluate(kit, &unit, &pulled)?);

@@ -174,8 +174,15 @@ fn with_weights<T>(
     });
     let rows = rows.collect::<Result<Vec<_>>>()?;
     let rows: Vec<&[f32]> = rows.iter().map(AsRef::as_ref).collect();
+    let dense = joined(pulled, 0, layout.trained_len(), wire)?;
+    ensure!(
+        dense.len() + pulled.frozen.len() == layout.dense_len(),
+        "the shards sent {} frozen weights, which is not the model's number",
+        pulled.frozen.len()
+    );
     Ok(apply(Weights {
-        dense: &joined(pulled, 0, layout.dense_len(), wire)?,
+        dense: &dense,
+        frozen: &pulled.frozen,
         rows: &rows,
     }))
 }
@@ -247,9 +254,7 @@ fn compute(kit: &Kit, unit: &Unit, pulled: &Pulled, step: u64, lane: u32) -> Res
     if let Some(rate) = train.lane_rates.get(lane as usize) {
         // The shards take the mean of the lanes, and the rule asks for their sum.
         let factor = rate * train.lane_rates.len() as f32;
-        out.rows
-            .iter_mut()
-            .chain([&mut out.dense])
+        out.of_optimized(kit.blueprint.model.layout())
             .flatten()
             .for_each(|value| *value *= factor);
     }
@@ -275,18 +280,25 @@ fn compute(kit: &Kit, unit: &Unit, pulled: &Pulled, step: u64, lane: u32) -> Res
 /// For each shard: its slice of the dense gradient, then its ids and rows of each table.
 fn split(kit: &Kit, unit: &Unit, gradients: Gradients) -> Vec<Tensors> {
     let (layout, wire) = (kit.blueprint.model.layout(), kit.blueprint.job.train.wire);
+    let trained = gradients.dense.len();
     let dense = Blob::encode(gradients.dense, wire);
-    let slice = |shard| dense.floats(dense_range(layout.dense_len(), shard, kit.shards), wire);
+    let slice = |shard| {
+        let held = dense_range(layout.dense_len(), shard, kit.shards);
+        dense.floats(held.start.min(trained)..held.end.min(trained), wire)
+    };
     let mut shards: Vec<_> = (0..kit.shards)
         .map(|shard| Tensors(vec![slice(shard)]))
         .collect();
     for (index, (table, rows)) in layout.tables.iter().zip(gradients.rows).enumerate() {
         let (rows, mut start) = (Blob::encode(rows, wire), 0);
         for (tensors, ids) in shards.iter_mut().zip(&unit.ids) {
-            let end = start + ids[index].values::<u64>().len() * table.dim;
-            tensors
-                .0
-                .extend([ids[index].clone(), rows.floats(start..end, wire)]);
+            let ids = if table.rule.is_frozen() {
+                Blob::default()
+            } else {
+                ids[index].clone()
+            };
+            let end = start + ids.values::<u64>().len() * table.dim;
+            tensors.0.extend([ids, rows.floats(start..end, wire)]);
             start = end;
         }
     }

@@ -16,6 +16,8 @@ const STRIPE_LEN: usize = 16 * 1024;
 pub struct Dense {
     stripes: Vec<Stripe>,
     len: usize,
+    /// The rest is frozen.
+    trained_len: usize,
 }
 
 /// Consecutive elements of one variable.
@@ -59,8 +61,11 @@ impl Dense {
                 });
             }
         }
-        let len = held.len();
-        Self { stripes, len }
+        Self {
+            stripes,
+            len: held.len(),
+            trained_len: layout.trained_len().clamp(held.start, held.end) - held.start,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -71,9 +76,18 @@ impl Dense {
         &self.stripes
     }
 
-    pub fn pull(&self) -> Vec<f32> {
-        let mut weights = Vec::with_capacity(self.len);
-        for stripe in &self.stripes {
+    pub fn trained_len(&self) -> usize {
+        self.trained_len
+    }
+
+    /// `range` starts and ends with a stripe.
+    pub fn pull(&self, range: Range<usize>) -> Vec<f32> {
+        let mut weights = Vec::with_capacity(range.len());
+        for stripe in self
+            .stripes
+            .iter()
+            .filter(|stripe| range.contains(&stripe.in_shard.start))
+        {
             weights.extend_from_slice(&stripe.cells.read().values[..stripe.in_shard.len()]);
         }
         weights
@@ -87,23 +101,29 @@ impl Dense {
         parts: &[&Contribution],
         copied: &CopiedBytes,
     ) {
-        let mut sum = Vec::new();
-        for stripes in self.stripes.chunk_by(|a, b| a.variable == b.variable) {
-            let update = layout.variables[stripes[0].variable]
-                .rule
-                .at_step(t)
-                .scaled(rate_factor);
-            for stripe in stripes {
-                let gradient = weighted_sum(parts, &stripe.in_shard, &mut sum);
-                let mut cells = stripe.cells.write();
-                if let Frozen::Unchanged = cells.frozen {
-                    copied.add(&cells.values);
-                    cells.frozen = Frozen::Copied(cells.values.clone());
-                }
-                let (weights, state) = cells.values.split_at_mut(gradient.len());
-                update.apply(weights, state, gradient);
+        let trained = &self.stripes[..self
+            .stripes
+            .partition_point(|stripe| stripe.in_shard.start < self.trained_len)];
+        let pieces = trained
+            .chunk_by(|a, b| a.variable == b.variable)
+            .flat_map(|stripes| {
+                let update = layout.variables[stripes[0].variable]
+                    .rule
+                    .at_step(t)
+                    .scaled(rate_factor);
+                stripes.iter().map(move |stripe| (stripe, update))
+            });
+        kernels::share(self.trained_len, pieces, |(stripe, update)| {
+            let mut sum = Vec::new();
+            let gradient = weighted_sum(parts, &stripe.in_shard, &mut sum);
+            let mut cells = stripe.cells.write();
+            if let Frozen::Unchanged = cells.frozen {
+                copied.add(&cells.values);
+                cells.frozen = Frozen::Copied(cells.values.clone());
             }
-        }
+            let (weights, state) = cells.values.split_at_mut(gradient.len());
+            update.apply(weights, state, gradient);
+        });
     }
 
     /// Takes the elements of `run` that lie in this shard.

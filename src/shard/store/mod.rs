@@ -87,9 +87,21 @@ impl Store {
     pub fn pull(&self, ids: &[&[u64]], dense: bool) -> Pulled {
         let tables = self.tables.iter().zip(ids);
         Pulled {
-            dense: if dense { self.dense.pull() } else { Vec::new() },
+            dense: if dense {
+                self.dense.pull(0..self.dense.len())
+            } else {
+                Vec::new()
+            },
             rows: tables.map(|(table, ids)| table.pull(ids)).collect(),
         }
+    }
+
+    pub fn trained_weights(&self) -> Vec<f32> {
+        self.dense.pull(0..self.dense.trained_len())
+    }
+
+    pub fn frozen_weights(&self) -> Vec<f32> {
+        self.dense.pull(self.dense.trained_len()..self.dense.len())
     }
 
     /// Makes step `t`, counted from 1, with the weighted sum of `parts` in the order given.
@@ -123,12 +135,12 @@ impl Store {
             return Ok(());
         }
         ensure!(
-            part.dense.len() == self.dense.len(),
+            part.dense.len() == self.dense.trained_len(),
             "a gradient has {} dense values, but shard {} of {} holds {}",
             part.dense.len(),
             self.index,
             self.count,
-            self.dense.len()
+            self.dense.trained_len()
         );
         let tables = &self.layout.tables;
         ensure!(

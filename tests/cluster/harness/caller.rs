@@ -56,7 +56,14 @@ impl Caller {
     pub async fn send(&self, sizes: &[u64], chunks: &[&[u8]]) {
         let chunks = chunks.iter().copied().map(Bytes::copy_from_slice).collect();
         let sizes = sizes.to_vec();
-        let _ = self.frames.send(Frame { sizes, chunks, ..Frame::default() }).await;
+        let _ = self
+            .frames
+            .send(Frame {
+                sizes,
+                chunks,
+                ..Frame::default()
+            })
+            .await;
     }
 
     pub async fn say(&self, head: impl ToString, tensors: &[&[u8]]) {

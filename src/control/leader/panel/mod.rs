@@ -224,7 +224,7 @@ fn learning_rates(blueprint: &Blueprint, step: u64, factor: f32) -> Vec<(String,
     let rules = rules.chain(layout.tables.iter().map(|table| &table.rule));
     let (mut seen, mut rates) = (Vec::new(), Vec::new());
     for (name, rule) in layout.names().zip(rules) {
-        if !seen.contains(&rule) {
+        if rule.is_optimizer() && !seen.contains(&rule) {
             let tag = match seen.is_empty() {
                 true => "learning_rate".into(),
                 false => format!("learning_rate/{name}"),
