@@ -20,7 +20,7 @@ fn planted(rows: usize, seed: u64) -> (Batch, Vec<f32>) {
         let id = ids[field][row];
         let size =
             2.0 * crate::kernels::unit(crate::kernels::mix(field as u64 * 3 + at, id / 2)) - 1.0;
-        if id % 2 == 0 { size } else { -size }
+        if id.is_multiple_of(2) { size } else { -size }
     };
     let logit = |row| {
         [(0, 1), (0, 2), (1, 2)]
