@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -57,10 +58,10 @@ impl Budget {
 
 /// Where a file's rows are kept.
 enum Rows {
-    /// Encoded, in memory.
-    Cached(Vec<u8>),
-    /// Encoded, from this offset of the scratch file.
-    Scratch(u64),
+    /// Encoded, in memory, block by block.
+    Cached(Vec<Box<[u8]>>),
+    /// Encoded, each block in a range of the scratch file.
+    Scratch(Vec<Range<u64>>),
     /// In the file, to be parsed at every read.
     InPlace(Entrance),
 }
@@ -135,7 +136,7 @@ impl Dataset {
             splits: Default::default(),
             scratch: Scratch::default(),
         };
-        let row_bytes = dataset.encoder.row_bytes as u64;
+        let row_bytes = survey.row_bytes(job) as u64;
         for &split in splits {
             // A part of a large split would save little, so it is all or nothing.
             let left = budget.cache.checked_sub(survey.rows(split) * row_bytes);
@@ -145,7 +146,7 @@ impl Dataset {
                 let Some(blocks) = file.blocks_of(split) else {
                     continue;
                 };
-                let reader = RowReader::open(job, path, Labels::Read(survey.known_classes()))?;
+                let reader = RowReader::open(job, path, Labels::Read(&survey.classes))?;
                 ensure!(reader.image_shape() == survey.image_shape, changed(path));
                 let share = Share {
                     split,
@@ -155,7 +156,7 @@ impl Dataset {
                 let rows = match &reader.entrance {
                     _ if left.is_some() => dataset.cache(reader, &share)?,
                     Some(entrance) => Rows::InPlace(entrance.clone()),
-                    None => dataset.spill(reader, &share, budget.scratch)?,
+                    None => dataset.spill(reader, &share, row_bytes, budget.scratch)?,
                 };
                 dataset.splits[split as usize].push(OpenFile {
                     first_block,
@@ -178,9 +179,12 @@ impl Dataset {
     ) -> Result<Vec<Batch>> {
         let pieces = spans.iter().map(|span| self.read(split, span));
         let pieces = pieces.collect::<Result<Vec<_>>>()?;
-        let rows = pieces
-            .iter()
-            .flat_map(|piece| piece.chunks_exact(self.encoder.row_bytes));
+        let rows = pieces.iter().zip(spans).flat_map(|(block, span)| {
+            self.encoder
+                .rows(block)
+                .skip(span.rows.start as usize)
+                .take(span.rows.len())
+        });
         let rows: Vec<&[u8]> = rows.collect();
         let chosen = order
             .iter()
@@ -193,6 +197,7 @@ impl Dataset {
         Ok(batches.collect())
     }
 
+    /// The encoded rows of the span's whole block.
     fn read(&self, split: Split, span: &Span) -> Result<Cow<'_, [u8]>> {
         let files = &self.splits[split as usize];
         let earlier = &files[..files.partition_point(|file| file.first_block <= span.block)];
@@ -203,42 +208,34 @@ impl Dataset {
             .filter(|(file, block)| *block < file.share.blocks.len())
             .filter(|(file, block)| span.rows.end <= file.share.blocks.rows_in(*block))
             .with_context(|| format!("{split} has no {span:?}"))?;
-        let (blocks, row_bytes) = (&file.share.blocks, self.encoder.row_bytes);
-        let len = span.rows.len() * row_bytes;
-        let start = (blocks.first_row(block) + u64::from(span.rows.start)) * row_bytes as u64;
+        let blocks = &file.share.blocks;
         match &file.rows {
-            Rows::Cached(bytes) => Ok(bytes[start as usize..][..len].into()),
-            Rows::Scratch(offset) => Ok(self.scratch.read(offset + start, len)?.into()),
+            Rows::Cached(blocks) => Ok(blocks[block][..].into()),
+            Rows::Scratch(ranges) => Ok(self.scratch.read(ranges[block].clone())?.into()),
             Rows::InPlace(entrance) => {
                 let mut reader = RowReader::enter(entrance, blocks.place(block))?;
                 reader.good_rows = blocks.earlier_rows(block);
-                let mut bytes = Vec::with_capacity(len);
-                self.encode_span(
-                    &mut reader,
-                    &file.share,
-                    &Span {
-                        block,
-                        ..span.clone()
-                    },
-                    &mut bytes,
-                )?;
-                Ok(bytes.into())
+                Ok(self.encode_block(&mut reader, &file.share, block)?.into())
             }
         }
     }
 
     fn cache(&self, mut reader: RowReader, share: &Share) -> Result<Rows> {
-        let blocks = &share.blocks;
-        let mut bytes = Vec::with_capacity(blocks.rows as usize * self.encoder.row_bytes);
-        for span in whole_blocks(blocks) {
-            self.encode_span(&mut reader, share, &span, &mut bytes)?;
-        }
-        Ok(Rows::Cached(bytes))
+        let encode = |block| Ok(self.encode_block(&mut reader, share, block)?.into());
+        (0..share.blocks.len())
+            .map(encode)
+            .collect::<Result<_>>()
+            .map(Rows::Cached)
     }
 
-    fn spill(&mut self, mut reader: RowReader, share: &Share, limit: u64) -> Result<Rows> {
-        let (blocks, start) = (&share.blocks, self.scratch.len);
-        let needed = start + blocks.rows * self.encoder.row_bytes as u64;
+    fn spill(
+        &mut self,
+        mut reader: RowReader,
+        share: &Share,
+        row_bytes: u64,
+        limit: u64,
+    ) -> Result<Rows> {
+        let needed = self.scratch.len + share.blocks.rows * row_bytes;
         ensure!(
             needed <= limit,
             "unpacking {} would bring the scratch file to {} MiB, and {SCRATCH_VARIABLE} allows {}; raise it, or use plain UTF-8 files, which need no scratch",
@@ -246,26 +243,20 @@ impl Dataset {
             needed.div_ceil(1 << 20),
             limit >> 20
         );
-        let mut bytes = Vec::new();
-        for span in whole_blocks(blocks) {
-            bytes.clear();
-            self.encode_span(&mut reader, share, &span, &mut bytes)?;
-            self.scratch.append(&bytes)?;
-        }
-        Ok(Rows::Scratch(start))
+        let encode = |block| {
+            let bytes = self.encode_block(&mut reader, share, block)?;
+            self.scratch.append(&bytes)
+        };
+        (0..share.blocks.len())
+            .map(encode)
+            .collect::<Result<_>>()
+            .map(Rows::Scratch)
     }
 
-    /// Reads the whole block that `reader` is at, to check it, and encodes the span's rows.
-    /// The span counts the blocks of this one file.
-    fn encode_span(
-        &self,
-        reader: &mut RowReader,
-        share: &Share,
-        span: &Span,
-        out: &mut Vec<u8>,
-    ) -> Result<()> {
-        let blocks = &share.blocks;
-        let (first_row, rows) = (blocks.first_row(span.block), blocks.rows_in(span.block));
+    /// Checks and encodes the block that `reader` is at.
+    fn encode_block(&self, reader: &mut RowReader, share: &Share, block: usize) -> Result<Vec<u8>> {
+        let (blocks, mut out) = (&share.blocks, Vec::new());
+        let (first_row, rows) = (blocks.first_row(block), blocks.rows_in(block));
         let (mut row, mut checksum) = (0, 0u32);
         while row < rows {
             match reader.next_row()? {
@@ -274,13 +265,14 @@ impl Dataset {
                 Row::End => break,
             }
             checksum = checksum.wrapping_add(reader.record.checksum(first_row + u64::from(row)));
-            if span.rows.contains(&row) {
-                self.encoder
-                    .encode(&reader.values, &reader.record.bytes, out);
+            self.encoder
+                .encode(&reader.parsed, &reader.record.bytes, &mut out);
+            if row == 0 {
+                out.reserve_exact(self.encoder.fixed_bytes * (rows as usize - 1));
             }
             row += 1;
         }
-        if (row, checksum) != (rows, blocks.checksum(span.block)) {
+        if (row, checksum) != (rows, blocks.checksum(block)) {
             let what = if reader.image_shape().is_empty() {
                 "it"
             } else {
@@ -289,18 +281,11 @@ impl Dataset {
             bail!(
                 "{}: {what} has changed since the job first saw it, in {}; {CHANGED_ADVICE}",
                 reader.path.display(),
-                blocks.describe(span.block)
+                blocks.describe(block)
             );
         }
-        Ok(())
+        Ok(out)
     }
-}
-
-fn whole_blocks(blocks: &Blocks) -> impl Iterator<Item = Span> {
-    (0..blocks.len()).map(|block| Span {
-        block,
-        rows: 0..blocks.rows_in(block),
-    })
 }
 
 /// This machine's copies of the survey's files, in its order.
@@ -342,20 +327,20 @@ struct Scratch {
 }
 
 impl Scratch {
-    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+    fn append(&mut self, bytes: &[u8]) -> Result<Range<u64>> {
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(tempfile::tempfile().with_context(Self::trouble)?),
         };
         file.write_all(bytes).with_context(Self::trouble)?;
         self.len += bytes.len() as u64;
-        Ok(())
+        Ok(self.len - bytes.len() as u64..self.len)
     }
 
-    fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
+    fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
         let file = self.file.as_ref().with_context(Self::trouble)?;
-        file.read_exact_at(&mut bytes, offset)
+        file.read_exact_at(&mut bytes, range.start)
             .with_context(Self::trouble)?;
         Ok(bytes)
     }

@@ -1,137 +1,64 @@
 //! Turns parsed values into encoded rows, and encoded rows into batches.
 //!
-//! An encoded row has a fixed size: each feature in turn (4 bytes a number, 1 a pixel, 8 an id)
-//! then its weight if the job has one, and the label. So any row of a cache is found by multiplying.
+//! An encoded row starts with a part of fixed size: each feature in turn (4 bytes a number, 1 a
+//! pixel, 8 an id), then the labels, and the weight and the group if the job has them. For a list,
+//! that part says where in the row's tail its items lie.
 
 pub(super) mod recipe;
+mod transform;
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::batch::{Batch, Input};
-use super::hashing::{Cross, text_key};
-use super::parse::Value;
-use super::scan::{Column, feature_of_each_column};
+use super::cell::{NO_ID, Value};
+use super::data_of;
+use super::parse::Parsed;
+use super::scan::feature_of_each_column;
 use super::schema::{InputKind, InputSchema, LabelSchema, Schema};
-use super::spelling::Names;
 use super::survey::Survey;
 use crate::job::{FeatureSpec, FeatureType, Job};
+use transform::{IdRule, Transform};
 
-/// Real ids have at most 63 bits.
-const NO_ID: u64 = u64::MAX;
 const NUMBER_BYTES: usize = size_of::<f32>();
 const ID_BYTES: usize = size_of::<u64>();
 
-pub(super) fn row_bytes(job: &Job, image_shape: &[usize]) -> usize {
+pub(super) fn fixed_bytes(job: &Job, image_shape: &[usize]) -> usize {
     let features = job.features.iter().map(|f| feature_bytes(f, image_shape));
-    features.sum::<usize>() + NUMBER_BYTES * (1 + usize::from(has_weights(job)))
+    let rest = job.data.as_ref().map_or(0, |data| {
+        NUMBER_BYTES * (data.labels().count() + data.weight.iter().len())
+            + ID_BYTES * data.group.iter().len()
+    });
+    features.sum::<usize>() + rest
 }
 
-fn has_weights(job: &Job) -> bool {
-    job.data.as_ref().is_some_and(|data| data.weight.is_some())
+pub(super) fn tail_bytes(row: &Parsed) -> usize {
+    ID_BYTES * row.items.len() + NUMBER_BYTES * row.item_weights.len()
 }
 
 fn feature_bytes(feature: &FeatureSpec, image_shape: &[usize]) -> usize {
     match feature.kind {
-        FeatureType::Numeric => NUMBER_BYTES * feature.sources().len(),
+        FeatureType::Numeric => NUMBER_BYTES * feature.width(),
         FeatureType::Image => image_shape.iter().product(),
         _ => ID_BYTES,
     }
 }
 
-struct Scaling {
-    mean: f64,
-    deviation: f64,
-    /// What a missing value is read as, before scaling.
-    default: f64,
+#[inline]
+fn word_at(row: &[u8], at: usize) -> u64 {
+    bytemuck::pod_read_unaligned(&row[at..at + ID_BYTES])
 }
 
-impl Scaling {
-    fn new(feature: &FeatureSpec, column: &Column) -> Self {
-        let (mean, deviation) = match feature.standardize {
-            Some(false) => (0.0, 1.0),
-            _ => (column.moments.mean, column.moments.deviation()),
-        };
-        Self {
-            mean,
-            deviation: if deviation > 0.0 { deviation } else { 1.0 },
-            default: feature
-                .default
-                .map_or(mean, |number| feature.transformed(number)),
-        }
-    }
-
-    fn apply(&self, value: &Value) -> f32 {
-        let number = match value {
-            Value::Number(number) => *number,
-            _ => self.default,
-        };
-        (((number - self.mean) / self.deviation) as f32).clamp(f32::MIN, f32::MAX)
-    }
-}
-
-enum Transform {
-    Numbers(Vec<Scaling>),
-    Pixels,
-    Id(IdRule),
-}
-
-enum IdRule {
-    Buckets {
-        boundaries: Vec<f64>,
-        default: Option<f64>,
-    },
-    /// Any other value gets the id after the last.
-    Vocabulary(Names),
-    Identity,
-    Hashed {
-        size: Option<u64>,
-    },
-    /// Of the ids that start at these places in the row.
-    Crossed {
-        parts: Vec<usize>,
-        size: Option<u64>,
-    },
-}
-
-impl IdRule {
-    /// `row` holds the features before this one.
-    fn id(&self, values: &[Value], bytes: &[u8], row: &[u8]) -> Option<u64> {
-        let fold = |key: u64, size: &Option<u64>| size.map_or(key, |size| key % size);
-        let bucket = |edges: &[f64], number: f64| edges.partition_point(|&e| e <= number) as u64;
-        match (self, values) {
-            (Self::Buckets { boundaries, .. }, [Value::Number(n)]) => Some(bucket(boundaries, *n)),
-            (
-                Self::Buckets {
-                    boundaries,
-                    default,
-                },
-                _,
-            ) => default.map(|n| bucket(boundaries, n)),
-            (Self::Vocabulary(ids), [Value::Bytes(text)]) => Some(
-                ids.find(&bytes[text.clone()])
-                    .unwrap_or(ids.exact.len() as u64),
-            ),
-            (Self::Identity, [Value::Id(id)]) => Some(*id),
-            (Self::Hashed { size }, [Value::Bytes(text)]) => {
-                Some(fold(text_key(&bytes[text.clone()]), size))
-            }
-            (Self::Crossed { parts, size }, _) => {
-                let add = |cross: Cross, &at: &usize| Some(cross.with(id_at(row, at)?));
-                Some(fold(
-                    parts.iter().try_fold(Cross::default(), add)?.key(),
-                    size,
-                ))
-            }
-            _ => None,
-        }
-    }
-}
-
+#[inline]
 fn id_at(row: &[u8], at: usize) -> Option<u64> {
-    let id = bytemuck::pod_read_unaligned(&row[at..at + ID_BYTES]);
-    (id != NO_ID).then_some(id)
+    Some(word_at(row, at)).filter(|&id| id != NO_ID)
+}
+
+/// The piece of the tail that the fixed part points to at `at`.
+fn tail_at(row: &[u8], at: usize) -> Range<usize> {
+    let word = word_at(row, at);
+    (word >> 32) as usize..word as u32 as usize
 }
 
 struct Feature {
@@ -144,42 +71,62 @@ struct Feature {
 
 pub(super) struct Encoder {
     pub schema: Schema,
-    pub row_bytes: usize,
+    pub fixed_bytes: usize,
     features: Vec<Feature>,
+    /// The features that have a piece of the tail, in its order.
+    with_tails: Vec<usize>,
     has_weights: bool,
 }
 
 impl Encoder {
     pub fn new(job: &Job, survey: &Survey) -> Result<Self> {
+        let data = data_of(job)?;
         ensure!(
-            feature_of_each_column(job).count() == survey.columns.len(),
+            feature_of_each_column(job).count() == survey.columns.len()
+                && data.labels().count() == survey.classes.len(),
             "the survey was made for other features than the job's; use another model_dir"
         );
-        let label = match survey.known_classes() {
-            Some(classes) => LabelSchema::Classes(classes.to_vec()),
-            None => LabelSchema::Number,
-        };
+        let mut labels = data.labels().zip(&survey.classes).map(|(label, classes)| {
+            let schema = if classes.is_empty() {
+                LabelSchema::Number
+            } else {
+                LabelSchema::Classes(classes.clone())
+            };
+            (label.column.clone(), schema)
+        });
         let mut encoder = Self {
             schema: Schema {
                 inputs: Vec::new(),
-                label: Some(label),
-                ..Schema::default()
+                label: labels.next().map(|(_, schema)| schema),
+                extra_labels: labels.collect(),
+                has_groups: data.group.is_some(),
             },
-            row_bytes: row_bytes(job, &survey.image_shape),
+            fixed_bytes: fixed_bytes(job, &survey.image_shape),
             features: Vec::new(),
-            has_weights: has_weights(job),
+            with_tails: Vec::new(),
+            has_weights: data.weight.is_some(),
         };
         let (mut values, mut bytes) = (0..0, 0..0);
         for spec in &job.features {
-            values = values.end..values.end + spec.sources().len();
+            values = values.end..values.end + spec.width();
             bytes = bytes.end..bytes.end + feature_bytes(spec, &survey.image_shape);
             let columns = &survey.columns[values.clone()];
-            let (transform, kind) = encoder.transform(spec, columns, &survey.image_shape)?;
-            let name = spec.name.clone();
+            let (transform, kind) = Transform::new(spec, columns, &survey.image_shape, &encoder)?;
+            let first_size = match kind {
+                InputKind::Categorical { size } => columns
+                    .first()
+                    .and_then(|column| column.first_size)
+                    .or(size),
+                InputKind::Dense { .. } => None,
+            };
+            if spec.is_list() {
+                encoder.with_tails.push(encoder.features.len());
+            }
             encoder.schema.inputs.push(InputSchema {
-                name,
+                name: spec.name.clone(),
                 kind,
-                is_list: false,
+                is_list: spec.is_list(),
+                first_size,
             });
             encoder.features.push(Feature {
                 transform,
@@ -190,123 +137,138 @@ impl Encoder {
         Ok(encoder)
     }
 
-    fn transform(
-        &self,
-        spec: &FeatureSpec,
-        columns: &[Column],
-        image_shape: &[usize],
-    ) -> Result<(Transform, InputKind)> {
-        let dense = |transform, shape| (transform, InputKind::Dense { shape });
-        let ids = |rule, size| (Transform::Id(rule), InputKind::Categorical { size });
-        let size = spec.size;
-        Ok(match spec.kind {
-            FeatureType::Numeric => {
-                let scalings = columns.iter().map(|column| Scaling::new(spec, column));
-                dense(Transform::Numbers(scalings.collect()), vec![columns.len()])
-            }
-            FeatureType::Image => dense(Transform::Pixels, image_shape.to_vec()),
-            FeatureType::Bucketized => {
-                let boundaries = spec.boundaries.clone().unwrap_or_default();
-                let (buckets, default) = (boundaries.len() as u64 + 1, spec.default);
-                ids(
-                    IdRule::Buckets {
-                        boundaries,
-                        default,
-                    },
-                    Some(buckets),
-                )
-            }
-            FeatureType::Vocabulary => {
-                let values = spec.values.as_ref().unwrap_or(&columns[0].values);
-                ids(
-                    IdRule::Vocabulary(Names::new(values)),
-                    Some(values.len() as u64 + 1),
-                )
-            }
-            FeatureType::Identity => ids(IdRule::Identity, size),
-            FeatureType::Hashed => ids(IdRule::Hashed { size }, size),
-            FeatureType::Crossed => {
-                let parts = spec.of.iter().flatten().map(|name| self.start_of(name));
-                let parts = parts.collect::<Result<_>>()?;
-                ids(IdRule::Crossed { parts, size }, size)
-            }
-        })
-    }
-
-    fn start_of(&self, name: &str) -> Result<usize> {
-        let index = self
-            .schema
-            .inputs
-            .iter()
-            .position(|input| input.name == name);
-        let index = index.with_context(|| format!("a cross names the unknown feature {name:?}"))?;
-        Ok(self.features[index].bytes.start)
-    }
-
-    /// Appends one row to `out`. `bytes` are its record's. Without a label, the label is 0.
-    pub fn encode(&self, values: &[Value], bytes: &[u8], out: &mut Vec<u8>) {
+    /// Appends one row to `out`. `bytes` are its record's. A label that was not read is 0.
+    pub fn encode(&self, row: &Parsed, bytes: &[u8], out: &mut Vec<u8>) {
         let start = out.len();
+        out.resize(start + self.fixed_bytes, 0);
+        let fixed = &mut out[start..];
+        let mut at = 0;
         for feature in &self.features {
-            let values = &values[feature.values.clone()];
+            let values = &row.values[feature.values.clone()];
+            at = feature.bytes.start;
             match (&feature.transform, values) {
                 (Transform::Numbers(scalings), _) => {
                     for (scaling, value) in scalings.iter().zip(values) {
-                        out.extend_from_slice(&scaling.apply(value).to_ne_bytes());
+                        put(fixed, &mut at, scaling.apply(value).to_ne_bytes());
                     }
                 }
                 (Transform::Id(rule), _) => {
-                    let id = rule.id(values, bytes, &out[start..]).unwrap_or(NO_ID);
-                    out.extend_from_slice(&id.to_ne_bytes());
+                    let id = rule.id(values.first().unwrap_or(&Value::Missing), bytes, fixed);
+                    put(fixed, &mut at, id.unwrap_or(NO_ID).to_ne_bytes());
                 }
                 (Transform::Pixels, [Value::Bytes(pixels)]) => {
-                    out.extend_from_slice(&bytes[pixels.clone()]);
+                    fixed[feature.bytes.clone()].copy_from_slice(&bytes[pixels.clone()])
                 }
                 (Transform::Pixels, _) => unreachable!("the parser gives every image its pixels"),
+                (Transform::Ids { .. }, _) => {}
             }
+            at = feature.bytes.end;
         }
-        let rest = &values[self.features.last().map_or(0, |f| f.values.end)..];
-        if self.has_weights {
-            let weight = match rest {
-                [Value::Number(weight), _] => *weight as f32,
-                _ => 1.0,
+        for index in 0..=self.schema.extra_labels.len() {
+            let label = match row.labels.get(index) {
+                Some(Value::Number(number)) => *number as f32,
+                Some(Value::Id(class)) => *class as f32,
+                _ => 0.0,
             };
-            out.extend_from_slice(&weight.to_ne_bytes());
+            put(fixed, &mut at, label.to_ne_bytes());
         }
-        let label = match rest.last() {
-            Some(Value::Number(number)) => *number as f32,
-            Some(Value::Id(class)) => *class as f32,
-            _ => 0.0,
-        };
-        out.extend_from_slice(&label.to_ne_bytes());
+        if self.has_weights {
+            put(fixed, &mut at, row.weight.to_ne_bytes());
+        }
+        if self.schema.has_groups {
+            put(fixed, &mut at, row.group.to_ne_bytes());
+        }
+        for feature in self.with_tails.iter().map(|&index| &self.features[index]) {
+            let from = (out.len() - start) as u64;
+            feature.add_tail(row, bytes, out);
+            let piece = from << 32 | (out.len() - start) as u64;
+            put(out, &mut (start + feature.bytes.start), piece.to_ne_bytes());
+        }
     }
 
-    /// The vocabularies that lack an encoded row's value, each with its place among the parser's.
-    pub fn unseen(&self, row: &[u8]) -> impl Iterator<Item = (usize, usize)> {
-        let lacks = |feature: &Feature| {
-            matches!(&feature.transform, Transform::Id(IdRule::Vocabulary(ids))
-                if id_at(row, feature.bytes.start) == Some(ids.exact.len() as u64))
-        };
-        let features = self.features.iter().enumerate();
-        features.filter_map(move |(index, f)| lacks(f).then_some((index, f.values.start)))
+    /// Cuts what [`Self::encode`] wrote into its rows.
+    pub fn rows<'a>(&self, mut bytes: &'a [u8]) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let last = self
+            .with_tails
+            .last()
+            .map(|&index| self.features[index].bytes.start);
+        let fixed_bytes = self.fixed_bytes;
+        std::iter::from_fn(move || {
+            let length = (!bytes.is_empty())
+                .then(|| last.map_or(fixed_bytes, |at| tail_at(bytes, at).end))?;
+            bytes.split_off(..length)
+        })
+    }
+
+    /// Each feature whose vocabulary lacks a value of the row, with that value.
+    pub fn unseen<'a>(
+        &'a self,
+        row: &'a Parsed,
+        bytes: &'a [u8],
+    ) -> impl Iterator<Item = (usize, &'a [u8])> {
+        let vocabularies = self
+            .features
+            .iter()
+            .enumerate()
+            .filter_map(|(index, feature)| match &feature.transform {
+                Transform::Id(IdRule::Vocabulary(names))
+                | Transform::Ids {
+                    rule: IdRule::Vocabulary(names),
+                    ..
+                } => Some((index, names, &row.values[feature.values.start])),
+                _ => None,
+            });
+        vocabularies.flat_map(move |(index, names, value)| {
+            let texts = row.each(value).iter().filter_map(|value| value.text(bytes));
+            texts
+                .filter(|text| names.find(text).is_none())
+                .map(move |text| (index, text))
+        })
     }
 
     pub fn batch(&self, rows: &[&[u8]]) -> Batch {
-        let label = self.row_bytes - NUMBER_BYTES;
+        let mut at = self.features.last().map_or(0, |feature| feature.bytes.end);
+        let mut next = || {
+            at += NUMBER_BYTES;
+            numbers(rows, at - NUMBER_BYTES..at)
+        };
+        let groups = rows.iter().filter(|_| self.schema.has_groups);
         Batch {
             rows: rows.len(),
             inputs: self.features.iter().map(|f| f.gather(rows)).collect(),
-            labels: numbers(rows, label..self.row_bytes),
-            weights: match self.has_weights {
-                true => numbers(rows, label - NUMBER_BYTES..label),
-                false => Vec::new(),
-            },
-            ..Batch::default()
+            labels: next(),
+            extra_labels: self.schema.extra_labels.iter().map(|_| next()).collect(),
+            weights: if self.has_weights { next() } else { Vec::new() },
+            groups: groups
+                .map(|row| word_at(row, self.fixed_bytes - ID_BYTES))
+                .collect(),
         }
     }
 }
 
+#[inline]
+fn put<const N: usize>(row: &mut [u8], at: &mut usize, bytes: [u8; N]) {
+    row[*at..*at + N].copy_from_slice(&bytes);
+    *at += N;
+}
+
 impl Feature {
+    fn add_tail(&self, row: &Parsed, bytes: &[u8], out: &mut Vec<u8>) {
+        let value = &row.values[self.values.start];
+        if let (Transform::Ids { rule, is_weighted }, Value::List { first_weight, .. }) =
+            (&self.transform, value)
+        {
+            for (item, weight) in row.each(value).iter().zip(*first_weight as usize..) {
+                out.extend(rule.id(item, bytes, &[]).unwrap_or(NO_ID).to_ne_bytes());
+                if *is_weighted {
+                    out.extend(row.item_weights[weight].to_ne_bytes());
+                }
+            }
+        }
+    }
+
     fn gather(&self, rows: &[&[u8]]) -> Input {
+        let at = self.bytes.start;
         match self.transform {
             Transform::Numbers(_) => Input::Dense(numbers(rows, self.bytes.clone())),
             Transform::Pixels => {
@@ -320,21 +282,36 @@ impl Feature {
                 }
                 Input::Dense(pixels)
             }
-            Transform::Id(_) => {
-                let mut ids = Vec::with_capacity(rows.len());
-                let mut offsets = Vec::with_capacity(rows.len() + 1);
-                offsets.push(0);
-                for row in rows {
-                    ids.extend(id_at(row, self.bytes.start));
-                    offsets.push(ids.len() as u32);
+            Transform::Id(_) => categorical(rows, |row, ids, _| ids.extend(id_at(row, at))),
+            Transform::Ids { is_weighted, .. } => categorical(rows, |row, ids, weights| {
+                for item in row[tail_at(row, at)]
+                    .chunks_exact(ID_BYTES + NUMBER_BYTES * usize::from(is_weighted))
+                {
+                    ids.push(word_at(item, 0));
+                    weights.extend(
+                        item[ID_BYTES..]
+                            .first_chunk()
+                            .map(|word| f32::from_ne_bytes(*word)),
+                    );
                 }
-                Input::Categorical {
-                    offsets,
-                    ids,
-                    weights: Vec::new(),
-                }
-            }
+            }),
         }
+    }
+}
+
+/// `add` appends one row's ids and weights.
+fn categorical(rows: &[&[u8]], add: impl Fn(&[u8], &mut Vec<u64>, &mut Vec<f32>)) -> Input {
+    let (mut ids, mut weights) = (Vec::with_capacity(rows.len()), Vec::new());
+    let mut offsets = Vec::with_capacity(rows.len() + 1);
+    offsets.push(0);
+    for row in rows {
+        add(row, &mut ids, &mut weights);
+        offsets.push(ids.len() as u32);
+    }
+    Input::Categorical {
+        offsets,
+        ids,
+        weights,
     }
 }
 

@@ -12,6 +12,7 @@ pub const LANES: [(u64, u64); 2] = [
 ];
 
 /// A 63-bit key from two MurmurHash3 x86-32 values, with the seeds 0 and 1.
+#[inline]
 pub(super) fn text_key(text: &[u8]) -> u64 {
     let [high, low] = [0, 1].map(|seed| u64::from(murmur3_32_of_slice(text, seed)));
     (high & 0x7fff_ffff) << 32 | low
@@ -25,7 +26,9 @@ impl Cross {
     pub fn with(self, id: u64) -> Self {
         Self([0, 1].map(|lane| {
             let (prime, multiplier) = LANES[lane];
-            let mixed = (self.0[lane] + id % prime + 1) * multiplier % prime;
+            // Signed, as ONNX has its ids.
+            let reduced = id.cast_signed().rem_euclid(prime as i64) as u64;
+            let mixed = (self.0[lane] + reduced + 1) * multiplier % prime;
             // Without the cube, small ids would form a lattice that crowds some table sizes.
             mixed * mixed % prime * mixed % prime
         }))

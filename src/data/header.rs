@@ -30,7 +30,7 @@ pub(super) struct Header {
 
 /// The columns that the features read.
 fn feature_columns(job: &Job) -> BTreeSet<&String> {
-    job.features.iter().flat_map(|f| f.sources()).collect()
+    job.features.iter().flat_map(|f| f.all_columns()).collect()
 }
 
 impl Header {
@@ -103,14 +103,17 @@ impl Header {
         path: &Path,
         labels: Labels,
     ) -> Self {
-        let without = |dropped: &[Option<&String>]| -> Vec<String> {
-            let kept = columns.iter().filter(|name| !dropped.contains(&Some(name)));
+        let without = |dropped: &[&String]| -> Vec<String> {
+            let kept = columns.iter().filter(|name| !dropped.contains(name));
             kept.cloned().collect()
         };
         let mut layouts = vec![columns.to_vec()];
         if matches!(labels, Labels::Ignored) {
-            let label = Some(&data.label.column);
-            layouts.extend([without(&[label]), without(&[label, data.weight.as_ref()])]);
+            let labels = Vec::from_iter(data.labels().map(|label| &label.column));
+            layouts.extend([
+                without(&labels),
+                without(&[&labels[..], &Vec::from_iter(&data.weight)].concat()),
+            ]);
         }
         let dialects = Dialect::candidates(data, path);
         let fitting = dialects.iter().find_map(|&dialect| {
@@ -136,7 +139,12 @@ impl Header {
 
 fn every_column(job: &Job, data: &DataSpec) -> Vec<String> {
     let mut columns = feature_columns(job);
-    columns.extend([&data.label.column].into_iter().chain(&data.weight));
+    columns.extend(
+        data.labels()
+            .map(|label| &label.column)
+            .chain(&data.weight)
+            .chain(&data.group),
+    );
     columns.into_iter().cloned().collect()
 }
 

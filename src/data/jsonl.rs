@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
+use super::list::ITEM_MARK;
 use super::record::{MAX_RECORD_BYTES, Place, Record};
 use super::spelling::{compose, decode};
 use super::unpack::Bytes;
@@ -61,6 +62,7 @@ impl JsonReader {
             }
         });
         record.set_fields(texts.iter().map(|text| text.trim_ascii()));
+        record.has_lists = true;
         record.fault = outcome.err().map(|error| {
             let cause = error.to_string().replace("at line 1 column", "at column");
             format!("it is not one JSON object ({cause})")
@@ -111,7 +113,7 @@ fn without_nan(line: &str) -> String {
     result
 }
 
-/// A nested key is named by its path, as in `user.age`. A list stays JSON text.
+/// A nested key is named by its path, as in `user.age`. The keys of the objects in a list are lists too.
 fn flatten(prefix: &str, object: Map<String, Value>, take: &mut dyn FnMut(&str, String)) {
     for (key, value) in object {
         let key = if prefix.is_empty() {
@@ -121,9 +123,35 @@ fn flatten(prefix: &str, object: Map<String, Value>, take: &mut dyn FnMut(&str, 
         };
         match value {
             Value::Object(inner) => flatten(&key, inner, take),
-            Value::Null => take(&key, String::new()),
-            Value::String(text) => take(&key, compose(text.into()).into_owned()),
-            other => take(&key, other.to_string()),
+            Value::Array(items) if items.iter().any(Value::is_object) => {
+                flatten(&key, by_key(items), take)
+            }
+            other => take(&key, text_of(other)),
         }
+    }
+}
+
+/// Turns a list of objects into an object of lists, all of the same length.
+fn by_key(items: Vec<Value>) -> Map<String, Value> {
+    let keys = items
+        .iter()
+        .filter_map(Value::as_object)
+        .flat_map(Map::keys);
+    let list = |key: &String| {
+        (
+            key.clone(),
+            items.iter().map(|item| item[key].clone()).collect(),
+        )
+    };
+    BTreeSet::from_iter(keys).into_iter().map(list).collect()
+}
+
+fn text_of(value: Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => compose(text.into()).into_owned(),
+        Value::Array(items) => Vec::from_iter(items.into_iter().map(text_of))
+            .join(char::from(ITEM_MARK).encode_utf8(&mut [0])),
+        other => other.to_string(),
     }
 }

@@ -7,17 +7,21 @@
 
 mod batch;
 mod blocks;
+mod cell;
 mod csv;
 mod dataset;
 mod date;
 mod encode;
 mod files;
+mod finder;
 mod fingerprint;
 mod hashing;
 mod header;
 mod holdout;
 mod idx;
+mod inherit;
 mod jsonl;
+mod list;
 mod number;
 mod parse;
 mod reader;
@@ -38,12 +42,14 @@ use anyhow::{Context, Result};
 use crate::job::{DataSpec, Job};
 
 pub use batch::{Batch, Input, Span};
+pub use cell::read_id;
 pub use csv::DELIMITERS;
 pub use dataset::Dataset;
 pub use date::read_date;
 pub use encode::recipe::{Encoding, Recipe, ScaledColumn, recipes};
 pub use files::{FileName, Split, list_files};
 pub use hashing::LANES as CROSS_LANES;
+pub use list::{ITEM_MARK, split_list};
 pub use number::{NotRead, Notation};
 pub use record::is_total;
 pub use sample::{Hints, Sample};

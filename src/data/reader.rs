@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::data_of;
 use super::header::Header;
 use super::idx::{self, IdxReader};
-use super::parse::{Labels, Parser, Value};
+use super::parse::{Labels, Parsed, Parser};
 use super::record::{Place, Record};
 use super::table::{Syntax, Table, TableReader};
 use crate::job::{DecimalMark, Job};
 
 pub(super) enum Row {
-    /// The reader's `record` and `values` hold it.
+    /// The reader's `record` and `parsed` hold it.
     Good,
     /// The file, the line and what is wrong there.
     Bad(String),
@@ -41,7 +41,7 @@ pub(super) struct Entrance {
 pub(super) struct RowReader {
     pub path: PathBuf,
     pub record: Record,
-    pub values: Vec<Value>,
+    pub parsed: Parsed,
     /// The file's good rows so far, with the latest.
     pub good_rows: u64,
     /// `None` for a file that can only be read from its start.
@@ -80,7 +80,7 @@ impl RowReader {
         Self {
             path: path.to_owned(),
             record: Record::default(),
-            values: Vec::new(),
+            parsed: Parsed::default(),
             good_rows: 0,
             entrance: None,
             source,
@@ -157,7 +157,7 @@ impl RowReader {
         if self.record.is_empty() {
             return Ok(Row::Empty);
         }
-        Ok(match self.parser.parse(&self.record, &mut self.values) {
+        Ok(match self.parser.parse(&self.record, &mut self.parsed) {
             Ok(()) => {
                 self.good_rows += 1;
                 Row::Good

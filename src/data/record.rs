@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::parse::show;
+use super::finder::show;
 use super::spelling::{compose, decode};
 
 /// A longer row is taken for a missing quote or a damaged header.
@@ -37,6 +37,8 @@ pub(super) struct Record {
     pub place: Place,
     /// What the format found wrong with it.
     pub fault: Option<String>,
+    /// Some field may have several items, with `ITEM_MARK` between them.
+    pub has_lists: bool,
 }
 
 impl Record {

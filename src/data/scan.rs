@@ -6,11 +6,13 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::blocks::Blocks;
+use super::cell::Value;
 use super::data_of;
+use super::encode::tail_bytes;
 use super::files::{self, FileName, Split};
 use super::fingerprint::Fingerprint;
 use super::holdout::Holdout;
-use super::parse::{Labels, Value};
+use super::parse::Labels;
 use super::reader::{BadRows, Row, RowReader};
 use super::spelling::Numbering;
 use crate::job::{FeatureSpec, FeatureType, Job, MAX_CLASSES};
@@ -29,6 +31,8 @@ pub(super) struct SurveyedFile {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_out: Option<Blocks>,
     pub bad_rows: u64,
+    /// What all its encoded rows take beyond their fixed part.
+    pub tail_bytes: u64,
 }
 
 impl SurveyedFile {
@@ -47,17 +51,26 @@ pub struct FileSurvey {
     pub(super) file: SurveyedFile,
     pub(super) first_bad_row: Option<String>,
     pub(super) image_shape: Vec<usize>,
-    /// One for each of the parser's values but the label. Empty in an evaluation file.
+    /// One for each of the parser's values. Empty in an evaluation file.
     pub(super) columns: Vec<Column>,
-    /// Each class with the line where it first appears, in that order.
-    pub(super) classes: Vec<(String, u64)>,
+    /// For each label: each class with the line where it first appears, in that order.
+    pub(super) classes: Vec<Vec<(String, u64)>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Column {
     pub moments: Moments,
-    /// Sorted. Only for a vocabulary that the job leaves open.
+    /// Only for a vocabulary that the job leaves open. Sorted, but a warm start's come first.
     pub values: Vec<String>,
+    /// After a warm start: the vocabulary's ids at its first training.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_size: Option<u64>,
+}
+
+impl Column {
+    pub fn vocabulary<'a>(&'a self, feature: &'a FeatureSpec) -> &'a [String] {
+        feature.values.as_ref().unwrap_or(&self.values)
+    }
 }
 
 /// Welford's running mean and sum of squared distances, which stay exact far from zero.
@@ -95,7 +108,7 @@ impl Moments {
 /// The feature behind each of the parser's values.
 pub(super) fn feature_of_each_column(job: &Job) -> impl Iterator<Item = &FeatureSpec> {
     let features = job.features.iter();
-    features.flat_map(|feature| std::iter::repeat_n(feature, feature.sources().len()))
+    features.flat_map(|feature| std::iter::repeat_n(feature, feature.width()))
 }
 
 pub(super) fn check_vocabulary(feature: &FeatureSpec, values: usize, bytes: usize) -> Result<()> {
@@ -146,19 +159,28 @@ impl Distinct {
 /// The statistics of the rows read so far.
 struct Measures<'a> {
     columns: Vec<(&'a FeatureSpec, Moments, Distinct)>,
-    classes: Distinct,
+    classes: Vec<Distinct>,
 }
 
 impl Measures<'_> {
     fn add_features(&mut self, reader: &RowReader) -> Result<()> {
         let (bytes, line) = (&reader.record.bytes, reader.record.place.line);
-        for ((feature, moments, distinct), value) in self.columns.iter_mut().zip(&reader.values) {
+        for ((feature, moments, distinct), value) in
+            self.columns.iter_mut().zip(&reader.parsed.values)
+        {
             match (feature.kind, value) {
                 (FeatureType::Numeric, Value::Number(number)) => moments.add(*number),
-                (FeatureType::Vocabulary, Value::Bytes(text))
-                    if feature.values.is_none() && distinct.add(&bytes[text.clone()], line) =>
-                {
-                    check_vocabulary(feature, distinct.lines.len(), distinct.bytes)?;
+                (FeatureType::Vocabulary, _) if feature.values.is_none() => {
+                    for text in reader
+                        .parsed
+                        .each(value)
+                        .iter()
+                        .filter_map(|item| item.text(bytes))
+                    {
+                        if distinct.add(text, line) {
+                            check_vocabulary(feature, distinct.lines.len(), distinct.bytes)?;
+                        }
+                    }
                 }
                 _ => {}
             }
@@ -169,10 +191,13 @@ impl Measures<'_> {
     /// Held-out rows count too, or a rare class could be missing from the model.
     fn add_class(&mut self, reader: &RowReader) -> Result<()> {
         let (bytes, line) = (&reader.record.bytes, reader.record.place.line);
-        if let Some(Value::Bytes(class)) = reader.values.last()
-            && self.classes.add(&bytes[class.clone()], line)
-        {
-            check_classes(self.classes.lines.len(), self.classes.bytes)?;
+        for (classes, label) in self.classes.iter_mut().zip(&reader.parsed.labels) {
+            if label
+                .text(bytes)
+                .is_some_and(|class| classes.add(class, line))
+            {
+                check_classes(classes.lines.len(), classes.bytes)?;
+            }
         }
         Ok(())
     }
@@ -184,18 +209,22 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
     let path = files::locate(job, root, name)?;
     check_size(&path, name.size)?;
     let fingerprint = Fingerprint::of(&path, name.size)?;
-    let mut reader = RowReader::open(job, &path, Labels::Read(data.label.classes.as_deref()))?;
+    let given = Vec::from_iter(
+        data.labels()
+            .map(|label| label.classes.clone().unwrap_or_default()),
+    );
+    let mut reader = RowReader::open(job, &path, Labels::Read(&given))?;
     let mut measures = Measures {
         columns: feature_of_each_column(job)
             .filter(|_| name.split == Split::Train)
             .map(|feature| (feature, Moments::default(), Distinct::default()))
             .collect(),
-        classes: Distinct::default(),
+        classes: data.labels().map(|_| Distinct::default()).collect(),
     };
     let holdout = Holdout::of(job, name);
     let (mut blocks, mut held_out) = (Blocks::new(), Blocks::new());
     let mut bad_rows = BadRows::allowing(data.max_bad_rows);
-    let mut first_bad_row = None;
+    let (mut first_bad_row, mut tails) = (None, 0);
     loop {
         match reader.next_row()? {
             Row::Good => {
@@ -207,6 +236,7 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
                     measures.add_features(&reader).with_context(here)?;
                 }
                 measures.add_class(&reader).with_context(here)?;
+                tails += tail_bytes(&reader.parsed) as u64;
             }
             Row::Bad(problem) => {
                 bad_rows.skip(&problem)?;
@@ -224,9 +254,12 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             .into_iter()
             .map(|(value, _)| value)
             .collect(),
+        first_size: None,
     };
-    let mut classes = measures.classes.sorted();
-    classes.sort_by_key(|(_, line)| *line);
+    let mut classes: Vec<_> = measures.classes.into_iter().map(Distinct::sorted).collect();
+    for found in &mut classes {
+        found.sort_by_key(|(_, line)| *line);
+    }
     Ok(FileSurvey {
         file: SurveyedFile {
             name: name.clone(),
@@ -234,6 +267,7 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             blocks,
             held_out: holdout.map(|_| held_out),
             bad_rows: bad_rows.count,
+            tail_bytes: tails,
         },
         first_bad_row,
         image_shape: reader.image_shape().to_vec(),

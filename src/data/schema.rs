@@ -18,6 +18,9 @@ pub struct InputSchema {
     pub kind: InputKind,
     /// A row may have several ids, and weights for them.
     pub is_list: bool,
+    /// The number of ids at the first training, which a warm start that appends to a vocabulary keeps.
+    /// What depends on it, and not on the size, keeps its form from day to day.
+    pub first_size: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Batch;
 use super::encode::Encoder;
-use super::parse::{ColumnFinder, Labels, Value, show};
+use super::finder::{ColumnFinder, printable, show};
+use super::parse::Labels;
 use super::reader::{BadRows, Row, RowReader};
 use super::survey::Survey;
 use super::{data_of, files, idx};
@@ -33,7 +34,7 @@ pub fn stream(
     );
     let mut stream = Stream {
         job: job.clone(),
-        classes: survey.known_classes().map(<[String]>::to_vec),
+        classes: survey.classes.clone(),
         image_shape: survey.image_shape.clone(),
         encoder: Encoder::new(job, survey)?,
         labels,
@@ -54,7 +55,7 @@ pub fn stream(
 
 pub struct Stream {
     job: Job,
-    classes: Option<Vec<String>>,
+    classes: Vec<Vec<String>>,
     image_shape: Vec<usize>,
     encoder: Encoder,
     labels: bool,
@@ -108,7 +109,7 @@ impl Stream {
             return Ok(());
         };
         let labels = if self.labels {
-            Labels::Read(self.classes.as_deref())
+            Labels::Read(&self.classes)
         } else {
             Labels::Ignored
         };
@@ -126,22 +127,24 @@ impl Stream {
 
     fn next_batch(&mut self) -> Result<Option<Batch>> {
         self.encoded.clear();
-        while self.encoded.len() < self.batch_size * self.encoder.row_bytes
+        let mut count = 0;
+        while count < self.batch_size
             && let Some(reader) = &mut self.reader
         {
             match reader.next_row()? {
                 Row::Good => {
-                    let (record, start) = (&reader.record, self.encoded.len());
+                    let record = &reader.record;
                     self.encoder
-                        .encode(&reader.values, &record.bytes, &mut self.encoded);
-                    for (feature, value) in self.encoder.unseen(&self.encoded[start..]) {
-                        if let Value::Bytes(text) = &reader.values[value] {
-                            let first = || (0, show(&record.bytes[text.clone()]));
-                            self.unseen.entry(feature).or_insert_with(first).0 += 1;
-                        }
+                        .encode(&reader.parsed, &record.bytes, &mut self.encoded);
+                    count += 1;
+                    for (feature, text) in self.encoder.unseen(&reader.parsed, &record.bytes) {
+                        self.unseen
+                            .entry(feature)
+                            .or_insert_with(|| (0, show(text)))
+                            .0 += 1;
                     }
                     if !self.kept_fields.is_empty() {
-                        let text = |&field| String::from_utf8_lossy(record.field(field)).into();
+                        let text = |&field| printable(record.field(field));
                         self.kept.push(self.kept_fields.iter().map(text).collect());
                     }
                 }
@@ -159,10 +162,12 @@ impl Stream {
                 Row::End => self.open_next()?,
             }
         }
-        let rows: Vec<&[u8]> = self.encoded.chunks_exact(self.encoder.row_bytes).collect();
+        let rows: Vec<&[u8]> = self.encoder.rows(&self.encoded).collect();
         let mut batch = self.encoder.batch(&rows);
         if !self.labels {
             batch.labels.clear();
+            batch.extra_labels.clear();
+            batch.groups.clear();
         }
         Ok((batch.rows > 0).then_some(batch))
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::blocks::Blocks;
 use super::encode::{self, Encoder};
 use super::files::{FileName, Split};
-use super::parse::show;
+use super::finder::show;
 use super::scan::{self, CHANGED_ADVICE, Column, FileSurvey, SurveyedFile};
 use super::schema::Schema;
 use super::spelling::Names;
@@ -20,8 +20,8 @@ pub struct Survey {
     pub(super) image_shape: Vec<usize>,
     /// From the training files, one for each column of each feature.
     pub(super) columns: Vec<Column>,
-    /// By class number. Empty when the label is a number.
-    pub(super) classes: Vec<String>,
+    /// For each label, by class number. Empty for a label that is a number.
+    pub(super) classes: Vec<Vec<String>>,
 }
 
 impl Survey {
@@ -34,7 +34,9 @@ impl Survey {
         let mut survey = Survey {
             image_shape: common_image_shape(&parts)?,
             columns: merge_columns(job, &parts)?,
-            classes: merge_classes(data, &parts)?,
+            classes: (0..data.labels().count())
+                .map(|index| merge_classes(data, index, &parts))
+                .collect::<Result<_>>()?,
             files: parts.into_iter().map(|part| part.file).collect(),
         };
         let totals = Split::ALL.map(|split| survey.rows(split));
@@ -71,9 +73,17 @@ impl Survey {
         self.files.iter().map(|file| file.bad_rows).sum()
     }
 
-    /// The size of one encoded row.
+    /// The mean size of an encoded row.
     pub fn row_bytes(&self, job: &Job) -> usize {
-        encode::row_bytes(job, &self.image_shape)
+        let tails: u64 = self.files.iter().map(|file| file.tail_bytes).sum();
+        let rows = self.rows(Split::Train) + self.rows(Split::Eval);
+        encode::fixed_bytes(job, &self.image_shape) + tails.div_ceil(rows.max(1)) as usize
+    }
+
+    /// The mean size of a row in a batch, where a pixel is a float and an id has an offset.
+    pub fn batch_row_bytes(&self, job: &Job) -> usize {
+        let pixels: usize = self.image_shape.iter().product();
+        self.row_bytes(job) + size_of::<f32>() * (pixels + job.features.len())
     }
 
     /// Names a block for a message, counting its file's good rows from 1.
@@ -114,11 +124,6 @@ impl Survey {
             }
         }
         Ok(())
-    }
-
-    /// The classes that a reader must find, if the label has any.
-    pub(super) fn known_classes(&self) -> Option<&[String]> {
-        Some(&self.classes[..]).filter(|classes| !classes.is_empty())
     }
 
     /// The files that give rows to a split, each with those rows.
@@ -205,27 +210,37 @@ fn merge_columns(job: &Job, parts: &[FileSurvey]) -> Result<Vec<Column>> {
         .collect()
 }
 
-fn merge_classes(data: &DataSpec, parts: &[FileSurvey]) -> Result<Vec<String>> {
-    match (data.label.kind, &data.label.classes) {
+fn merge_classes(data: &DataSpec, index: usize, parts: &[FileSurvey]) -> Result<Vec<String>> {
+    let (label, key) = (
+        data.labels().nth(index).unwrap_or(&data.label),
+        DataSpec::label_key(index),
+    );
+    match (label.kind, &label.classes) {
         (LabelType::Number, _) => return Ok(Vec::new()),
         (LabelType::Class, Some(given)) => return Ok(given.clone()),
         (LabelType::Class, None) => {}
     }
-    let seen = parts_of(parts, Split::Train).flat_map(|part| &part.classes);
+    let seen = parts_of(parts, Split::Train)
+        .flat_map(|part| part.classes.get(index))
+        .flatten();
     let seen: BTreeSet<&String> = seen.map(|(class, _)| class).collect();
     scan::check_classes(seen.len(), seen.iter().map(|class| class.len()).sum())?;
     let classes = in_class_order(seen.iter().copied().cloned().collect())?;
     ensure!(
         classes.len() >= 2,
-        "every training row has the label {:?}; add rows of another class, or list the classes in data.label.classes",
+        "every training row has the label {:?}; add rows of another class, or list the classes in {key}.classes",
         classes.concat()
     );
     let known = Names::new(&classes);
     for part in parts_of(parts, Split::Eval) {
         let is_new = |(class, _): &&(String, u64)| known.find(class.as_bytes()).is_none();
-        if let Some((class, line)) = part.classes.iter().find(is_new) {
+        if let Some((class, line)) = part
+            .classes
+            .get(index)
+            .and_then(|found| found.iter().find(is_new))
+        {
             bail!(
-                "{}, line {line}: the label {} is in no training file ({}). Fix it, or see data.label.strip_suffix and data.label.classes",
+                "{}, line {line}: the label {} is in no training file ({}). Fix it, or see {key}.strip_suffix and {key}.classes",
                 part.file.name.name,
                 show(class.as_bytes()),
                 suggest(class, &classes)

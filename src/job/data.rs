@@ -158,6 +158,19 @@ fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::E
 }
 
 impl DataSpec {
+    /// The label, and then the extra ones.
+    pub fn labels(&self) -> impl Iterator<Item = &LabelSpec> {
+        std::iter::once(&self.label).chain(&self.extra_labels)
+    }
+
+    /// Where the job has the one of [`Self::labels`] at `index`.
+    pub fn label_key(index: usize) -> String {
+        match index {
+            0 => "data.label".into(),
+            _ => format!("data.extra_labels[{}]", index - 1),
+        }
+    }
+
     /// `holdout`, unless files are named for the evaluation.
     pub fn held_out_share(&self) -> Option<f64> {
         self.holdout.filter(|_| self.eval.is_empty())
@@ -188,16 +201,24 @@ impl DataSpec {
                 "data.comment is {comment:?}, which separates fields; use another character"
             );
         }
-        if let Some(columns) = &self.columns {
-            if let Some(name) = first_repeat(columns) {
-                bail!("data.columns names {name:?} twice; give each column its own name");
-            }
-            self.check_column("data.label.column", &self.label.column)?;
+        if let Some(name) = first_repeat(self.columns.iter().flatten()) {
+            bail!("data.columns names {name:?} twice; give each column its own name");
         }
         if let Some(weight) = &self.weight {
             self.check_column("data.weight", weight)?;
         }
-        self.label.validate()
+        if let Some(group) = &self.group {
+            self.check_column("data.group", group)?;
+        }
+        if let Some(column) = first_repeat(self.labels().map(|label| &label.column)) {
+            bail!("data.label and data.extra_labels name {column:?} twice; remove one");
+        }
+        for (index, label) in self.labels().enumerate() {
+            let key = Self::label_key(index);
+            self.check_column(&format!("{key}.column"), &label.column)?;
+            label.validate(&key)?;
+        }
+        Ok(())
     }
 
     /// Refuses a column that `data.columns` lacks. Headers are checked when the files are read.
@@ -213,21 +234,21 @@ impl DataSpec {
 }
 
 impl LabelSpec {
-    fn validate(&self) -> Result<()> {
+    fn validate(&self, key: &str) -> Result<()> {
         let Some(classes) = &self.classes else {
             return Ok(());
         };
         ensure!(
             self.kind == LabelType::Class,
-            "data.label.classes is given but data.label.type is \"number\"; remove one of them"
+            "{key}.classes is given but {key}.type is \"number\"; remove one of them"
         );
         ensure!(
             (2..=MAX_CLASSES).contains(&classes.len()),
-            "data.label.classes has {} entries; give 2 to {MAX_CLASSES}",
+            "{key}.classes has {} entries; give 2 to {MAX_CLASSES}",
             classes.len()
         );
         if let Some(class) = first_repeat(classes) {
-            bail!("data.label.classes has {class:?} twice; remove one");
+            bail!("{key}.classes has {class:?} twice; remove one");
         }
         Ok(())
     }

@@ -10,8 +10,10 @@ use serde_json::Value;
 
 use super::data::{DataSpec, Format};
 
-/// Ids fit an `int64`, which is what exported models compute with.
-pub const MAX_IDS: u64 = i64::MAX as u64;
+/// A `size` fits an `int64`, which is what exported models compute with.
+pub(super) const MAX_IDS: u64 = i64::MAX as u64;
+/// The survey keeps a mean and a deviation for each number of a feature.
+const MAX_NUMBERS: usize = 100_000;
 
 /// One flat struct, not an enum, so that an error can name the key inside a feature.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -48,12 +50,24 @@ pub struct FeatureSpec {
     #[schemars(with = "Option<Vec<Value>>")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<Vec<String>>,
-    /// Ids lie below this. Left out: any id of 63 bits.
+    /// Ids lie below this. Left out: any id of 64 bits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size: Option<u64>,
     /// The earlier features that a cross combines.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub of: Option<Vec<String>>,
+    /// The column holds any number of values in each row.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub list: Option<bool>,
+    /// What stands between the items of a list that is written as text, such as `|`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub separator: Option<char>,
+    /// A column with a number for each item of the list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<String>,
+    /// The shape of one row's numbers, channels last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shape: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -98,11 +112,21 @@ impl FeatureType {
                 "default",
                 "date",
                 "part",
+                "shape",
+                "separator",
             ],
             Self::Bucketized => &["column", "boundaries", "default", "date", "part"],
-            Self::Vocabulary => &["column", "values"],
-            Self::Identity => &["column", "size", "date", "part"],
-            Self::Hashed => &["column", "size"],
+            Self::Vocabulary => &["column", "values", "list", "separator", "weights"],
+            Self::Identity => &[
+                "column",
+                "size",
+                "date",
+                "part",
+                "list",
+                "separator",
+                "weights",
+            ],
+            Self::Hashed => &["column", "size", "list", "separator", "weights"],
             Self::Crossed => &["of", "size"],
             Self::Image => &[],
         }
@@ -123,6 +147,36 @@ impl FeatureSpec {
         }
     }
 
+    /// Its sources, and the column of their weights.
+    pub fn all_columns(&self) -> impl Iterator<Item = &String> {
+        self.sources().iter().chain(&self.weights)
+    }
+
+    /// A categorical feature with any number of ids in a row.
+    pub fn is_list(&self) -> bool {
+        self.list.unwrap_or(
+            self.kind.is_categorical() && (self.separator.is_some() || self.weights.is_some()),
+        )
+    }
+
+    /// How many numbers its one column holds in each row, if that is a list of them.
+    pub fn list_length(&self) -> Option<usize> {
+        let shape = self
+            .shape
+            .as_ref()
+            .filter(|_| self.kind == FeatureType::Numeric && self.columns.is_none())?;
+        Some(
+            shape
+                .iter()
+                .fold(1, |length: usize, &side| length.saturating_mul(side)),
+        )
+    }
+
+    /// How many values it takes from a row. A list of ids counts as one.
+    pub fn width(&self) -> usize {
+        self.list_length().unwrap_or(self.sources().len())
+    }
+
     pub fn reads_numbers(&self) -> bool {
         matches!(self.kind, FeatureType::Numeric | FeatureType::Bucketized) && self.date.is_none()
     }
@@ -138,13 +192,15 @@ impl FeatureSpec {
         let key = format!("features.{}", self.name);
         self.check_keys(&key)?;
         self.check_date(&key)?;
+        self.check_list(&key, earlier)?;
         let declared: BTreeSet<_> = data.columns.iter().flatten().collect();
-        for column in self.sources() {
+        for column in self.all_columns() {
             if !declared.contains(column) {
                 data.check_column(&format!("{key}.column"), column)?;
             }
             ensure!(
-                column.to_lowercase() != data.label.column.to_lowercase(),
+                data.labels()
+                    .all(|label| column.to_lowercase() != label.column.to_lowercase()),
                 "{key} reads {column:?}, which is the label; remove the feature"
             );
         }
@@ -192,6 +248,53 @@ impl FeatureSpec {
             self.column.is_none() || self.columns.is_none(),
             "{key} has both column and columns; keep one"
         );
+        Ok(())
+    }
+
+    fn check_list(&self, key: &str, earlier: &[FeatureSpec]) -> Result<()> {
+        let reads_list = self.is_list() || self.list_length().is_some();
+        ensure!(
+            reads_list || (self.separator.is_none() && self.weights.is_none()),
+            "{key} has a separator or weights, but reads no list; set list to true, or give a numeric feature one column and its shape"
+        );
+        if let Some(mark) = self.separator {
+            ensure!(
+                mark.is_ascii(),
+                "{key}.separator is {mark:?}; use one ASCII character"
+            );
+        }
+        ensure!(
+            self.weights
+                .as_ref()
+                .is_none_or(|column| !self.sources().contains(column)),
+            "{key}.weights names the list itself; name a second column"
+        );
+        if let (FeatureType::Numeric, Some(shape)) = (self.kind, &self.shape) {
+            let count = shape
+                .iter()
+                .fold(1, |count: usize, &side| count.saturating_mul(side));
+            ensure!(
+                (1..=4).contains(&shape.len()) && (1..=MAX_NUMBERS).contains(&count),
+                "{key}.shape is {shape:?}; give 1 to 4 sides that hold 1 to {MAX_NUMBERS} numbers"
+            );
+            ensure!(
+                count == self.width(),
+                "{key}.shape {shape:?} holds {count} numbers, but there are {} columns; change one of them",
+                self.width()
+            );
+        }
+        let form = |feature: &FeatureSpec| (feature.is_list(), feature.list_length());
+        for other in earlier.iter().filter(|other| form(other) != form(self)) {
+            if let Some(column) = self
+                .all_columns()
+                .find(|own| other.all_columns().any(|c| c == *own))
+            {
+                bail!(
+                    "{key} and features.{} disagree on whether {column:?} is a list, or on its length; read it one way",
+                    other.name
+                );
+            }
+        }
         Ok(())
     }
 
@@ -256,6 +359,10 @@ impl FeatureSpec {
             ensure!(
                 found.kind.is_categorical(),
                 "{key}.of names {part:?}, which is not categorical; cross a bucketized feature instead"
+            );
+            ensure!(
+                !found.is_list(),
+                "{key}.of names {part:?}, which is a list; cross features that have one value a row"
             );
         }
         Ok(())

@@ -35,7 +35,7 @@ pub use audit::audit;
 pub use augment::{AugmentSpec, Flip};
 pub use data::{DataSpec, DecimalMark, Format, LabelType, MAX_CLASSES, usual_missing};
 pub use evaluate::{EvaluateSpec, Metric};
-pub use features::{DatePart, FeatureSpec, FeatureType, MAX_IDS, signed_log};
+pub use features::{DatePart, FeatureSpec, FeatureType, signed_log};
 pub use freeze::FreezeSpec;
 pub use json::suggest;
 pub use layer::{

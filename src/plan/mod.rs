@@ -18,7 +18,8 @@ use order::BlockOrders;
 
 /// Enough tasks to share an epoch, yet few enough that each draws on many blocks.
 const TASKS_PER_EPOCH: u64 = 8;
-const MAX_TASK_BYTES: u64 = 8 << 20;
+/// Of its batches. A worker holds two tasks for each of its lanes.
+const MAX_TASK_BYTES: u64 = 12 << 20;
 const MAX_TASK_STEPS: u64 = 512;
 const MAX_EVAL_BATCH_ROWS: u64 = 2048;
 const ROW_SHUFFLE: u64 = 2;
@@ -66,7 +67,7 @@ impl Selection {
 
 impl Plan {
     pub fn new(job: &Job, survey: &Survey) -> Self {
-        let row_bytes = survey.row_bytes(job) as u64;
+        let row_bytes = survey.batch_row_bytes(job) as u64;
         Self::from_blocks(
             job,
             survey.blocks(Split::Train),

@@ -244,3 +244,44 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn lists_and_negative_ids() {
+    let lines = |variety: i64| -> String {
+        let line = |row: i64| {
+            let each = |item: &dyn Fn(i64) -> Value| Vec::from_iter((row..row + row % 4).map(item));
+            let row = json!({
+                "tags": each(&|at| json!(format!(" tag {}", at % variety))),
+                "items": each(&|at| json!((at % variety - 3) * if at % 2 == 0 { 1 } else { 1 << 59 })),
+                "counts": each(&|at| json!(at as f64 % 3.0 / 2.0)),
+                "grid": [row % 5, null, row % 3, -row],
+                "user": i64::MIN + row % variety,
+                "shop": row % variety - 3,
+                "label": row % 4 > 1,
+            });
+            format!("{row}\n")
+        };
+        (0..300).map(line).collect()
+    };
+    let folder = Folder::new();
+    folder.write("train.jsonl", lines(7));
+    folder.write("new.jsonl", lines(11));
+    let job = json!({
+        "data": {"train": "train.jsonl", "label": {"type": "class"}},
+        "features": [
+            {"name": "tags", "type": "vocabulary", "list": true},
+            {"name": "words", "type": "hashed", "column": "tags", "list": true, "weights": "counts"},
+            {"name": "items", "type": "identity", "list": true, "weights": "counts"},
+            {"name": "grid", "type": "numeric", "shape": [2, 2], "log": true},
+            {"name": "user", "type": "identity"},
+            {"name": "shop", "type": "identity"},
+            {"name": "pair", "type": "crossed", "of": ["user", "shop"]},
+        ],
+        "model": {"preset": "wide_and_deep"},
+        "optimizer": {"learning_rate": 0.01},
+        "train": {"batch_size": 32},
+    });
+    folder.write("job.json", job.to_string());
+    check_export(&folder, "job.json", "", "new.jsonl");
+}

@@ -42,11 +42,23 @@ def as_input(cells: list[str], kind: str) -> np.ndarray:
     return np.array([np.nan if cell.strip() in blank else float(cell) for cell in cells])
 
 
+def padded(cells: list[Any], kind: str) -> np.ndarray:
+    """Lists are filled up with missing values, to one length."""
+    if not isinstance(cells[0], list):
+        return as_input(["" if cell is None else str(cell) for cell in cells], kind)
+    width = max(map(len, cells))
+    items = [item for cell in cells for item in cell + [None] * (width - len(cell))]
+    return padded(items, kind).reshape(len(cells), width)
+
+
 def read_inputs(session: onnxruntime.InferenceSession, path: Path, data: dict[str, Any]) -> Arrays:
     inputs = session.get_inputs()
     if inputs[0].type == "tensor(uint8)":
         pixels = np.frombuffer(read_bytes(path), np.uint8, offset=16)
         return {inputs[0].name: pixels.reshape(-1, *inputs[0].shape[1:])}
+    if path.suffix == ".jsonl":
+        rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+        return {each.name: padded([row[each.name] for row in rows], each.type) for each in inputs}
     columns = read_columns(path, data)
     return {each.name: as_input(columns[each.name], each.type) for each in inputs}
 

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::{info, warn};
 
 use super::Corrections;
+use super::lists::judge_lists;
 use super::numbers::Numbers;
 use super::table::{MOSTLY, Table};
-use crate::data::{loose, read_date};
+use crate::data::{read_date, read_id};
 use crate::job::DatePart;
 
 const DATE_FORMATS: [&str; 13] = [
@@ -59,23 +60,35 @@ pub enum Content {
     },
     Category {
         distinct: usize,
-        /// All are whole numbers from 0.
+        /// All are whole numbers.
         are_ids: bool,
     },
     Date {
         format: String,
         days: Numbers,
     },
+    List {
+        distinct: usize,
+        are_ids: bool,
+        separator: Option<char>,
+        weights: Option<String>,
+    },
+    Vector {
+        length: usize,
+        separator: Option<char>,
+        /// All lie between -1 and 1.
+        is_scaled: bool,
+    },
 }
 
-enum Verdict {
+pub enum Verdict {
     Use(Content),
     /// Why not.
     Skip(&'static str),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Wish {
+pub enum Wish {
     Number,
     Category,
     Skip,
@@ -92,6 +105,7 @@ pub fn judge_all(table: &mut Table, flags: &Corrections) -> Result<Vec<Column>> 
             wishes.insert(table.find(name).context(flag)?, wish);
         }
     }
+    let mut lists = judge_lists(table, &wishes);
     let mut uses: BTreeMap<&str, usize> = BTreeMap::new();
     for name in &table.names {
         *uses.entry(name).or_default() += 1;
@@ -112,7 +126,11 @@ pub fn judge_all(table: &mut Table, flags: &Corrections) -> Result<Vec<Column>> 
             _ if name.is_empty() => Verdict::Skip("no name"),
             2.. => bail!("two columns are named {name:?}; rename one"),
             _ if field == table.label => continue,
-            _ => judge.verdict(flags, &mut strays)?,
+            _ => match lists.remove(&field) {
+                Some(Some(verdict)) => verdict,
+                Some(None) => continue,
+                None => judge.verdict(flags, &mut strays)?,
+            },
         };
         let name = if name.is_empty() {
             format!("column {}", field + 1)
@@ -200,6 +218,7 @@ impl Judge<'_> {
                 let has_gaps = has_gaps || !odd.is_empty();
                 let distinct = self.counts.len();
                 let may_be_ids = are_ids
+                    && numbers.quantile(0.0) >= 0.0
                     && self.wish.is_none()
                     && distinct > MANY_VALUES
                     && 5 * self.rows() > 8 * distinct
@@ -278,10 +297,7 @@ impl Judge<'_> {
 
     /// Named like ids, padded with zeros, or long, scattered and repeated, as no measure would be.
     fn holds_ids(&self, numbers: &Numbers) -> bool {
-        let words = name_words(self.name());
-        let is_named = words.last().is_some_and(|word| is_id_word(word))
-            || words.first().is_some_and(|word| word == "id")
-            || matches!(&words[..], [word] if OWNERS.contains(&word.as_str()));
+        let is_named = is_named_like_ids(self.name());
         let is_padded =
             |text: &&str| matches!(text.as_bytes(), [b'0', b'0'..=b'9', _, ..]) && is_id(text);
         let (low, high, distinct) = (
@@ -333,10 +349,14 @@ fn has_digit(text: &str) -> bool {
 }
 
 fn is_id(text: &str) -> bool {
-    loose(text)
-        .parse::<i64>()
-        .is_ok_and(|id| (0..i64::MAX).contains(&id))
-        && !text.starts_with('-')
+    read_id(text.as_bytes()).is_some()
+}
+
+pub fn is_named_like_ids(name: &str) -> bool {
+    let words = name_words(name);
+    words.last().is_some_and(|word| is_id_word(word))
+        || words.first().is_some_and(|word| word == "id")
+        || matches!(&words[..], [word] if OWNERS.contains(&word.as_str()))
 }
 
 fn is_id_word(word: &str) -> bool {

@@ -53,17 +53,36 @@ pub fn choose(columns: &[Column], rows: u64) -> Features {
                 }
             }
             &Content::Category { distinct, are_ids } => {
-                let kind = match (are_ids, distinct) {
-                    (_, ..=MAX_VOCABULARY) => "vocabulary",
-                    (true, _) => "identity",
-                    (false, _) => "hashed",
-                };
+                let kind = category_type(are_ids, distinct);
                 features.add(name, "", json!({"type": kind}));
                 if distinct as u64 * ROWS_PER_VALUE > rows && distinct > 32 {
                     features.keep_last_wide();
                 }
             }
             Content::Date { format, days } => features.add_date(name, format, days),
+            &Content::List {
+                distinct,
+                are_ids,
+                separator,
+                ref weights,
+            } => {
+                let kind = category_type(are_ids, distinct);
+                features.add(
+                    name,
+                    "",
+                    json!({"type": kind, "list": true, "separator": separator, "weights": weights}),
+                );
+            }
+            &Content::Vector {
+                length,
+                separator,
+                is_scaled,
+            } => {
+                features.width += length - 1;
+                // A pixel that is nearly always dark would be blown up.
+                let standardize = is_scaled.then_some(false);
+                features.add(name, "", json!({"type": "numeric", "shape": [length], "separator": separator, "standardize": standardize}));
+            }
         }
     }
     for (name, columns, log) in [
@@ -77,6 +96,14 @@ pub fn choose(columns: &[Column], rows: u64) -> Features {
         }
     }
     features
+}
+
+fn category_type(are_ids: bool, distinct: usize) -> &'static str {
+    match (are_ids, distinct) {
+        (_, ..=MAX_VOCABULARY) => "vocabulary",
+        (true, _) => "identity",
+        (false, _) => "hashed",
+    }
 }
 
 impl Features {

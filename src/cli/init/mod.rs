@@ -7,6 +7,7 @@ mod columns;
 mod example;
 mod features;
 mod label;
+mod lists;
 mod numbers;
 mod print;
 mod recipe;

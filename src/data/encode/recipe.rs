@@ -5,7 +5,8 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Encoder, IdRule, Scaling, Transform};
+use super::Encoder;
+use super::transform::{IdRule, Scaling, Transform};
 use crate::data::Survey;
 use crate::job::{DatePart, FeatureSpec, FeatureType, Job};
 
@@ -17,6 +18,12 @@ pub struct Recipe {
     /// The format of the column's dates, and the number that is taken from each.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub date: Option<(String, DatePart)>,
+    /// The column holds any number of ids in each row.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub list: bool,
+    /// The column with a weight for each of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -24,6 +31,17 @@ pub struct Recipe {
 pub enum Encoding {
     Numeric {
         columns: Vec<ScaledColumn>,
+        shape: Vec<usize>,
+    },
+    /// One column that holds all the numbers of `shape`.
+    #[serde(rename = "numeric")]
+    NumericList {
+        column: String,
+        shape: Vec<usize>,
+        log: bool,
+        means: Vec<f64>,
+        deviations: Vec<f64>,
+        defaults: Vec<f64>,
     },
     Image {
         column: String,
@@ -34,7 +52,7 @@ pub enum Encoding {
         boundaries: Vec<f64>,
         default: Option<f64>,
     },
-    /// Any other value gets the id after the last.
+    /// The values have the ids from 1 on. Any other gets 0.
     Vocabulary {
         column: String,
         values: Vec<String>,
@@ -75,6 +93,8 @@ pub fn recipes(job: &Job, survey: &Survey) -> Result<Vec<Recipe>> {
     let recipes = features.map(|(spec, feature)| Recipe {
         name: spec.name.clone(),
         date: (spec.date.clone()).map(|format| (format, spec.part.unwrap_or_default())),
+        list: spec.is_list(),
+        weights: spec.weights.clone(),
         encoding: encoding(spec, &feature.transform, survey),
     });
     Ok(recipes.collect())
@@ -90,7 +110,19 @@ fn encoding(spec: &FeatureSpec, transform: &Transform, survey: &Survey) -> Encod
     | FeatureType::Hashed
     | FeatureType::Crossed) = spec.kind;
     let column = spec.sources().first().cloned().unwrap_or_default();
+    let shape = spec.shape.clone().unwrap_or(vec![spec.width()]);
     match transform {
+        Transform::Numbers(scalings) if spec.list_length().is_some() => {
+            let each = |part: fn(&Scaling) -> f64| scalings.iter().map(part).collect();
+            Encoding::NumericList {
+                column,
+                shape,
+                log: spec.log == Some(true),
+                means: each(|s| s.mean),
+                deviations: each(|s| s.deviation),
+                defaults: each(|s| s.default),
+            }
+        }
         Transform::Numbers(scalings) => {
             let scaled = |(
                 column,
@@ -108,33 +140,40 @@ fn encoding(spec: &FeatureSpec, transform: &Transform, survey: &Survey) -> Encod
             };
             Encoding::Numeric {
                 columns: spec.sources().iter().zip(scalings).map(scaled).collect(),
+                shape,
             }
         }
         Transform::Pixels => Encoding::Image {
             column,
             shape: survey.image_shape.clone(),
         },
-        Transform::Id(IdRule::Buckets {
+        Transform::Id(rule) | Transform::Ids { rule, .. } => id_encoding(spec, rule, column),
+    }
+}
+
+fn id_encoding(spec: &FeatureSpec, rule: &IdRule, column: String) -> Encoding {
+    match rule {
+        IdRule::Buckets {
             boundaries,
             default,
-        }) => Encoding::Bucketized {
+        } => Encoding::Bucketized {
             column,
             boundaries: boundaries.clone(),
             default: *default,
         },
-        Transform::Id(IdRule::Vocabulary(ids)) => {
-            let mut values = vec![String::new(); ids.exact.len()];
-            for (value, &id) in &ids.exact {
-                values[id as usize] = String::from_utf8_lossy(value).into();
+        IdRule::Vocabulary(names) => {
+            let mut values = vec![String::new(); names.exact.len()];
+            for (value, &place) in &names.exact {
+                values[place as usize] = String::from_utf8_lossy(value).into();
             }
             Encoding::Vocabulary { column, values }
         }
-        Transform::Id(IdRule::Identity) => Encoding::Identity {
+        IdRule::Identity => Encoding::Identity {
             column,
             size: spec.size,
         },
-        &Transform::Id(IdRule::Hashed { size }) => Encoding::Hashed { column, size },
-        &Transform::Id(IdRule::Crossed { parts: _, size }) => Encoding::Crossed {
+        &IdRule::Hashed { size } => Encoding::Hashed { column, size },
+        &IdRule::Crossed { parts: _, size } => Encoding::Crossed {
             of: spec.of.clone().unwrap_or_default(),
             size,
         },

@@ -3,12 +3,12 @@
 use super::*;
 use crate::data::dataset::Budget;
 
-const PLENTY: Budget = Budget {
+pub const PLENTY: Budget = Budget {
     cache: 1 << 30,
     scratch: 1 << 30,
     hash: 1 << 30,
 };
-const NO_CACHE: Budget = Budget { cache: 0, ..PLENTY };
+pub const NO_CACHE: Budget = Budget { cache: 0, ..PLENTY };
 
 /// `x` is the row's number.
 fn numbered(rows: std::ops::Range<u32>) -> String {

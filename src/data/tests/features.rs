@@ -2,14 +2,6 @@
 
 use super::*;
 
-fn with_features(features: &str) -> Fixture {
-    Fixture::new(&[
-        &format!("features={features}"),
-        "data.label.type=number",
-        r#"data.missing=["?"]"#,
-    ])
-}
-
 #[test]
 fn numbers_are_standardised_over_all_training_files() {
     // 2, 4, 4, 4, 5, 5, 7, 9 has the mean 5 and the deviation 2. The offset would ruin an `f32`.
@@ -46,7 +38,7 @@ fn categorical_features_give_their_ids() {
     let rows = fixture.rows();
     assert_eq!(ids(&rows, 0), [Some(0), Some(1), Some(2), None, Some(1)]);
     assert_eq!(ids(&rows, 1), [Some(0), Some(1), Some(5), None, Some(4)]);
-    assert_eq!(ids(&rows, 2), [Some(0), Some(1), Some(2), None, Some(1)]);
+    assert_eq!(ids(&rows, 2), [Some(1), Some(2), Some(0), None, Some(2)]);
     assert_eq!(ids(&rows, 3)[0], Some(0x248b_fa47_bb4a_bcad % 1000));
     let crosses = ids(&rows, 4);
     assert!(crosses[1] == crosses[4] && crosses[1] != crosses[0] && crosses[3].is_none());
@@ -57,7 +49,7 @@ fn categorical_features_give_their_ids() {
     for (input, size) in schema.inputs.iter().zip([3, 10, 3, 1000, 500]) {
         assert_eq!(input.kind, InputKind::Categorical { size: Some(size) });
     }
-    for id in ["10", "-1", "1.5"] {
+    for id in ["10", "-2", "1.5"] {
         let result = fixture.stream(format!("n,word\n{id},a\n"), false);
         assert_fails(result, "is not a whole number from 0 to 9");
     }

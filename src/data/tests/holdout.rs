@@ -42,7 +42,7 @@ fn the_seed_chooses_the_rows_and_the_cache_does_not() {
 fn held_out_rows_feed_no_mean_and_no_vocabulary() {
     let [train, eval] = splits(&numbered(&["features.x.standardize=true"]), u64::MAX);
     assert!(dense(&train, 0).iter().sum::<f32>().abs() < 1e-3);
-    assert!(ids(&eval, 1).iter().all(|&id| id == Some(800)));
+    assert!(ids(&eval, 1).iter().all(|&id| id == Some(0)));
 }
 
 #[test]

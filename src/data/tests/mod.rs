@@ -4,6 +4,7 @@ mod copies;
 mod features;
 mod holdout;
 mod images;
+mod lists;
 mod published;
 mod saved;
 mod text;
@@ -124,6 +125,33 @@ fn ids(batch: &Batch, input: usize) -> Vec<Option<u64>> {
             .collect(),
         other => panic!("{other:?} is not categorical"),
     }
+}
+
+/// Each row's ids, and all their weights.
+fn bags(batch: &Batch, input: usize) -> (Vec<&[u64]>, &[f32]) {
+    let Input::Categorical {
+        offsets,
+        ids,
+        weights,
+    } = &batch.inputs[input]
+    else {
+        panic!("input {input} is not categorical")
+    };
+    (
+        offsets
+            .windows(2)
+            .map(|row| &ids[row[0] as usize..row[1] as usize])
+            .collect(),
+        weights,
+    )
+}
+
+fn with_features(features: &str) -> Fixture {
+    Fixture::new(&[
+        &format!("features={features}"),
+        "data.label.type=number",
+        r#"data.missing=["?"]"#,
+    ])
 }
 
 #[track_caller]

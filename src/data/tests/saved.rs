@@ -21,7 +21,7 @@ fn zstd(text: &str) -> Vec<u8> {
 fn every_way_of_saving_gives_the_clean_rows() {
     let clean = Fixture::new(&[]).file("train", CLEAN).rows();
     assert_eq!(dense(&clean, 0), [1234.5, -2.5, 0.0]);
-    assert_eq!(ids(&clean, 1), [Some(0), Some(1), None]);
+    assert_eq!(ids(&clean, 1), [Some(1), Some(2), None]);
     let european = CLEAN.replace(',', ";").replace('.', ",");
     let variants: Vec<Vec<u8>> = vec![
         encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
@@ -89,7 +89,7 @@ fn new_rows_may_spell_known_values_another_way() {
     let new = fixture
         .stream("x,city,y\n1,OSLO,1.0\n1,7.0,0.\n1,Bern,0\n", true)
         .unwrap();
-    assert_eq!(ids(&new[0], 1), [Some(1), Some(0), Some(2)]);
+    assert_eq!(ids(&new[0], 1), [Some(2), Some(1), Some(0)]);
     assert_eq!(new[0].labels, [1.0, 0.0, 0.0]);
 }
 

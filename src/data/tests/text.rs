@@ -10,7 +10,7 @@ const CLEAN: &str = "x,city,y\n1,Oslo,no\n2.5,Zürich,yes\n-3,Oslo,yes\n";
 fn untidy_files_give_the_clean_rows() {
     let clean = Fixture::new(&[]).file("train", CLEAN).rows();
     assert_eq!(dense(&clean, 0), [1.0, 2.5, -3.0]);
-    assert_eq!(ids(&clean, 1), [Some(0), Some(1), Some(0)]);
+    assert_eq!(ids(&clean, 1), [Some(1), Some(2), Some(1)]);
     assert_eq!(clean.labels, [0.0, 1.0, 1.0]);
     let marked = format!("\u{feff}{CLEAN}");
     let variants: Vec<Vec<u8>> = vec![
@@ -140,7 +140,7 @@ fn bad_rows_are_counted_over_all_files() {
     assert_fails(allowing("data.max_bad_rows=1").survey(), "2 bad rows");
     let fixture = allowing("data.max_bad_rows=2");
     assert_eq!(fixture.survey().unwrap().bad_rows(), 2);
-    assert_eq!(ids(&fixture.rows(), 1), [Some(0), Some(1)]);
+    assert_eq!(ids(&fixture.rows(), 1), [Some(1), Some(2)]);
     let new = "x,city,y\n!,a,no\n3,a,no\n";
     assert_eq!(fixture.stream(new, true).unwrap()[0].rows, 1);
     assert_fails(fixture.stream(new, false), "predict skips none");

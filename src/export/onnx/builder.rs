@@ -13,6 +13,9 @@ const ML: &str = "ai.onnx.ml";
 const MICROSOFT: &str = "com.microsoft";
 const OPERATOR_SETS: [(&str, i64); 3] = [("", 18), (ML, 2), (MICROSOFT, 1)];
 
+/// In an input's shape, a side that the caller chooses.
+pub const ANY_LENGTH: usize = 0;
+
 /// A tensor in the graph.
 #[derive(Clone, Copy)]
 pub struct Value(usize);
@@ -313,8 +316,8 @@ fn declare(name: String, kind: DataType, shape: &[usize]) -> proto::ValueInfo {
         dim_param: Some("rows".into()),
     };
     let fixed = |&size: &usize| proto::Dimension {
-        dim_value: Some(size as i64),
-        dim_param: None,
+        dim_value: (size != ANY_LENGTH).then_some(size as i64),
+        dim_param: (size == ANY_LENGTH).then(|| format!("{name}_items")),
     };
     let dim = [rows].into_iter().chain(shape.iter().map(fixed)).collect();
     let tensor_type = Some(proto::TensorType {

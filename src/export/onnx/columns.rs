@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::builder::{Builder, Setting, Value};
+use super::builder::{ANY_LENGTH, Builder, Setting, Value};
 use super::proto::DataType;
 use crate::data::{Encoding, Recipe};
 
@@ -13,12 +13,15 @@ const TRIMMED: &str = r"(?s)\S(.*\S)?";
 
 /// What a feature takes a column for. If features disagree, the input is of the last such kind.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind<'a> {
+enum Kind {
     Id,
     Number,
     Text,
-    Pixels(&'a [usize]),
+    Pixels,
 }
+
+/// The shape of a row of a list that is padded to any length.
+const LIST: &[usize] = &[ANY_LENGTH];
 
 #[derive(Clone, Copy)]
 enum Cells {
@@ -36,46 +39,62 @@ pub struct Columns<'a> {
     pub rows: Value,
 }
 
-fn columns_of(feature: &Recipe) -> Vec<(&str, Kind<'_>)> {
-    match &feature.encoding {
-        Encoding::Numeric { columns } => columns
-            .iter()
-            .map(|scaled| (&*scaled.column, Kind::Number))
-            .collect(),
-        Encoding::Image { column, shape } => vec![(column, Kind::Pixels(shape))],
-        Encoding::Bucketized { column, .. } => vec![(column, Kind::Number)],
-        Encoding::Vocabulary { column, .. } | Encoding::Hashed { column, .. } => {
-            vec![(column, Kind::Text)]
+/// Each with the shape of one row.
+fn columns_of(feature: &Recipe) -> Vec<(&str, Kind, Vec<usize>)> {
+    let each = if feature.list { LIST } else { &[] };
+    let (column, kind, shape) = match &feature.encoding {
+        Encoding::Numeric { columns, .. } => {
+            return columns
+                .iter()
+                .map(|scaled| (&*scaled.column, Kind::Number, Vec::new()))
+                .collect();
         }
-        Encoding::Identity { column, .. } => vec![(column, Kind::Id)],
-        Encoding::Crossed { .. } => Vec::new(),
-    }
+        Encoding::NumericList { column, means, .. } => (column, Kind::Number, vec![means.len()]),
+        Encoding::Image { column, shape } => (column, Kind::Pixels, shape.clone()),
+        Encoding::Bucketized { column, .. } => (column, Kind::Number, Vec::new()),
+        Encoding::Vocabulary { column, .. } | Encoding::Hashed { column, .. } => {
+            (column, Kind::Text, each.into())
+        }
+        Encoding::Identity { column, .. } => (column, Kind::Id, each.into()),
+        Encoding::Crossed { .. } => return Vec::new(),
+    };
+    let weights = feature
+        .weights
+        .as_deref()
+        .map(|column| (column, Kind::Number, LIST.into()));
+    [(column.as_str(), kind, shape)]
+        .into_iter()
+        .chain(weights)
+        .collect()
 }
 
 impl<'a> Columns<'a> {
     /// Declares the inputs, in the order of their first use. There must be a feature.
     pub fn new(onnx: &'a Builder, features: &'a [Recipe], missing: &'a [String]) -> Self {
         let (mut order, mut kinds) = (Vec::new(), BTreeMap::new());
-        for (column, kind) in features.iter().flat_map(columns_of) {
+        for (column, kind, shape) in features.iter().flat_map(columns_of) {
             let widest = kinds.entry(column).or_insert_with(|| {
-                order.push(column);
+                order.push((column, shape));
                 kind
             });
             *widest = kind.max(*widest);
         }
-        let declare = |&column: &&str| match kinds[column] {
-            Kind::Id => onnx.input(column, DataType::Int64, &[]),
-            Kind::Number => onnx.input(column, DataType::Double, &[]),
-            Kind::Text => onnx.input(column, DataType::String, &[]),
-            Kind::Pixels(shape) => onnx.input(column, DataType::Uint8, shape),
+        let declare = |(column, shape): &(&str, Vec<usize>)| {
+            let element = match kinds[column] {
+                Kind::Id => DataType::Int64,
+                Kind::Number => DataType::Double,
+                Kind::Text => DataType::String,
+                Kind::Pixels => DataType::Uint8,
+            };
+            onnx.input(column, element, shape)
         };
         let inputs: Vec<Value> = order.iter().map(declare).collect();
-        let read = |(&column, &input): (&&'a str, &Value)| {
+        let read = |(&(column, _), &input): (&(&'a str, _), &Value)| {
             let cells = match kinds[column] {
                 Kind::Id => Cells::Id(input),
                 Kind::Number => Cells::Number(input),
                 Kind::Text => read_text(onnx, input, missing),
-                Kind::Pixels(_) => Cells::Pixels(input),
+                Kind::Pixels => Cells::Pixels(input),
             };
             (column, cells)
         };
@@ -132,7 +151,7 @@ impl<'a> Columns<'a> {
         }
     }
 
-    /// Integers, with a negative one for a missing one.
+    /// Integers, with [`NO_ID`] for a missing one.
     pub fn id(&self, column: &str) -> Value {
         let onnx = self.onnx;
         match self.cells[column] {
@@ -171,7 +190,10 @@ pub fn without(onnx: &Builder, ids: Value, missing: Value) -> Value {
 
 fn read_text(onnx: &Builder, input: Value, missing: &[String]) -> Cells {
     // An extra row with a token keeps the tokenizer's output one wide when all others are blank.
-    let padded = onnx.concat(&[input, onnx.texts(&["x".into()])], 0);
+    let padded = onnx.concat(
+        &[onnx.reshape_rows(input, &[]), onnx.texts(&["x".into()])],
+        0,
+    );
     let settings = [
         ("tokenexp", Setting::Text(TRIMMED)),
         ("pad_value", Setting::Text("")),
@@ -180,6 +202,11 @@ fn read_text(onnx: &Builder, input: Value, missing: &[String]) -> Cells {
     ];
     let tokens = onnx.reshape_rows(onnx.op_with("Tokenizer", &[padded], settings), &[]);
     let trimmed = onnx.op("Slice", &[tokens, onnx.list(&[0i64]), onnx.list(&[-1i64])]);
+    let trimmed = onnx.op_with(
+        "Reshape",
+        &[trimmed, onnx.op("Shape", &[input])],
+        [("allowzero", Setting::Int(1))],
+    );
     let mut spellings = [missing, &[String::new()]].concat();
     spellings.sort();
     spellings.dedup();

@@ -44,11 +44,45 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
     let mut encoded: BTreeMap<&str, Value> = BTreeMap::new();
     for feature in features {
         let value = match &feature.encoding {
-            Encoding::Numeric { columns: scaled } => {
-                let scale =
-                    |scaled: &ScaledColumn| scale(onnx, columns.number(&scaled.column), scaled);
-                onnx.concat(&scaled.iter().map(scale).collect::<Vec<_>>(), 1)
+            Encoding::Numeric {
+                columns: scaled,
+                shape,
+            } => {
+                let scale = |&ScaledColumn {
+                                 ref column,
+                                 log,
+                                 mean,
+                                 deviation,
+                                 default,
+                             }: &ScaledColumn| {
+                    scale(
+                        onnx,
+                        onnx.unsqueeze(columns.number(column)),
+                        log,
+                        [&[mean], &[deviation], &[default]],
+                    )
+                };
+                onnx.reshape_rows(
+                    onnx.concat(&scaled.iter().map(scale).collect::<Vec<_>>(), 1),
+                    shape,
+                )
             }
+            Encoding::NumericList {
+                column,
+                shape,
+                log,
+                means,
+                deviations,
+                defaults,
+            } => onnx.reshape_rows(
+                scale(
+                    onnx,
+                    columns.number(column),
+                    *log,
+                    [means, deviations, defaults],
+                ),
+                shape,
+            ),
             Encoding::Image { column, .. } => onnx.by(
                 "Div",
                 onnx.cast(columns.pixels(column), DataType::Float),
@@ -61,7 +95,7 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
             } => bucket(onnx, columns.number(column), boundaries, *default),
             Encoding::Vocabulary { column, values } => {
                 let (texts, missing) = columns.text(column);
-                let unseen = values.len() as i64;
+
                 // The operator needs a key, and the empty text is missing anyway.
                 let keys = if values.is_empty() {
                     vec![String::new()]
@@ -70,17 +104,17 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                 };
                 without(
                     onnx,
-                    onnx.find(texts, Setting::Texts(keys), unseen),
+                    onnx.by("Add", onnx.find(texts, Setting::Texts(keys), -1), 1i64),
                     missing,
                 )
             }
-            Encoding::Identity { column, size } => {
+            Encoding::Identity { column, size: None } => columns.id(column),
+            Encoding::Identity {
+                column,
+                size: Some(size),
+            } => {
                 let ids = columns.id(column);
-                let too_large = onnx.by(
-                    "GreaterOrEqual",
-                    ids,
-                    size.map_or(i64::MAX, |size| size as i64),
-                );
+                let too_large = onnx.by("GreaterOrEqual", ids, *size as i64);
                 without(
                     onnx,
                     ids,
@@ -106,50 +140,67 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
         .iter()
         .map(
             |feature| match (&feature.encoding, encoded[feature.name.as_str()]) {
-                (Encoding::Numeric { .. } | Encoding::Image { .. }, floats) => {
-                    Encoded::Floats(floats)
-                }
-                (_, ids) => {
-                    let ids = onnx.unsqueeze(ids);
-                    let is_there = onnx.op("Not", &[onnx.by("Equal", ids, NO_ID)]);
-                    let present = onnx.cast(is_there, DataType::Float);
-                    Encoded::Ids(Bag {
-                        ids: onnx.op("Where", &[is_there, ids, onnx.scalar(0i64)]),
-                        weights: present,
-                    })
-                }
+                (
+                    Encoding::Numeric { .. }
+                    | Encoding::NumericList { .. }
+                    | Encoding::Image { .. },
+                    floats,
+                ) => Encoded::Floats(floats),
+                (_, ids) => Encoded::Ids(bag(onnx, columns, feature, ids)),
             },
         )
         .collect()
 }
 
-fn or_default(onnx: &Builder, numbers: Value, default: f64) -> Value {
+fn bag(onnx: &Builder, columns: &Columns, feature: &Recipe, ids: Value) -> Bag {
+    let ids = if feature.list {
+        ids
+    } else {
+        onnx.unsqueeze(ids)
+    };
+    let is_there = onnx.op("Not", &[onnx.by("Equal", ids, NO_ID)]);
+    let present = onnx.cast(is_there, DataType::Float);
+    let given = |column: &String| {
+        let weights = onnx.cast(columns.number(column), DataType::Float);
+        onnx.op("Where", &[is_there, weights, onnx.scalar(0f32)])
+    };
+    Bag {
+        ids: onnx.op("Where", &[is_there, ids, onnx.scalar(0i64)]),
+        weights: feature.weights.as_ref().map_or(present, given),
+    }
+}
+
+fn or_default(onnx: &Builder, numbers: Value, defaults: &[f64]) -> Value {
     onnx.op(
         "Where",
-        &[onnx.op("IsNaN", &[numbers]), onnx.scalar(default), numbers],
+        &[onnx.op("IsNaN", &[numbers]), onnx.list(defaults), numbers],
     )
 }
 
-fn scale(onnx: &Builder, numbers: Value, scaled: &ScaledColumn) -> Value {
-    let &ScaledColumn {
-        column: _,
-        log,
-        mean,
-        deviation,
-        default,
-    } = scaled;
+/// `numbers` is [rows, n], and each of the lists has n values.
+fn scale(
+    onnx: &Builder,
+    numbers: Value,
+    log: bool,
+    [means, deviations, defaults]: [&[f64]; 3],
+) -> Value {
     let numbers = if log {
         signed_log(onnx, numbers)
     } else {
         numbers
     };
-    let centred = onnx.by("Sub", or_default(onnx, numbers, default), mean);
-    let floats = onnx.cast(onnx.by("Div", centred, deviation), DataType::Float);
-    let finite = onnx.op(
+    let centred = onnx.op(
+        "Sub",
+        &[or_default(onnx, numbers, defaults), onnx.list(means)],
+    );
+    let floats = onnx.cast(
+        onnx.op("Div", &[centred, onnx.list(deviations)]),
+        DataType::Float,
+    );
+    onnx.op(
         "Clip",
         &[floats, onnx.scalar(f32::MIN), onnx.scalar(f32::MAX)],
-    );
-    onnx.reshape_rows(finite, &[1])
+    )
 }
 
 /// In floats, for which every runtime has `Log`. NaN stays NaN.
@@ -164,7 +215,7 @@ fn signed_log(onnx: &Builder, numbers: Value) -> Value {
 
 /// Counts the boundaries that each number has reached.
 fn bucket(onnx: &Builder, numbers: Value, boundaries: &[f64], default: Option<f64>) -> Value {
-    let numbers = default.map_or(numbers, |default| or_default(onnx, numbers, default));
+    let numbers = default.map_or(numbers, |default| or_default(onnx, numbers, &[default]));
     let reached = onnx.op(
         "GreaterOrEqual",
         &[onnx.reshape_rows(numbers, &[1]), onnx.list(boundaries)],

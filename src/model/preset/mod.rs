@@ -320,9 +320,9 @@ impl Stack<'_> {
 
     /// A feature as numbers that a dense layer can read.
     fn vector(&mut self, feature: &InputSchema, allows_one_hot: bool) -> String {
-        let InputKind::Categorical { size } = feature.kind else {
+        if !is_categorical(feature) {
             return self.flat(feature);
-        };
+        }
         let dim = self
             .spec
             .embeddings
@@ -334,7 +334,9 @@ impl Stack<'_> {
         if allows_one_hot
             && is_plain
             && dim.is_none()
-            && size.is_some_and(|size| (1..=MAX_DEFAULT_ONE_HOT).contains(&size))
+            && feature
+                .first_size
+                .is_some_and(|size| (1..=MAX_DEFAULT_ONE_HOT).contains(&size))
         {
             return self.encode("one_hot", LayerKind::OneHot, feature, |_| ());
         }

@@ -25,6 +25,7 @@ fn dense(name: &str, shape: &[usize]) -> InputSchema {
             shape: shape.into(),
         },
         is_list: false,
+        first_size: None,
     }
 }
 
@@ -32,6 +33,7 @@ fn categorical(name: &str, size: Option<u64>) -> InputSchema {
     InputSchema {
         name: name.into(),
         kind: InputKind::Categorical { size },
+        first_size: size,
         is_list: true,
     }
 }

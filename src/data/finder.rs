@@ -1,0 +1,84 @@
+//! Finds columns by name, and shows names and values in messages.
+
+use anyhow::{Result, ensure};
+
+use super::list::ITEM_MARK;
+use super::spelling::Names;
+use crate::job::suggest;
+
+/// Longer values are cut short in messages.
+const MAX_SHOWN_CHARS: usize = 60;
+/// How many absent columns an error lists.
+const MAX_LISTED_COLUMNS: usize = 10;
+
+/// Looks columns up in a header, and then reports all that it lacks.
+pub(super) struct ColumnFinder<'a> {
+    columns: &'a [String],
+    names: Names,
+    problems: Vec<String>,
+    unlisted: usize,
+}
+
+impl<'a> ColumnFinder<'a> {
+    pub fn new(columns: &'a [String]) -> Self {
+        Self {
+            columns,
+            names: Names::new(columns),
+            problems: Vec::new(),
+            unlisted: 0,
+        }
+    }
+
+    /// Of no use unless [`Self::finish`] succeeds.
+    pub fn field(&mut self, column: &str, user: &str) -> usize {
+        if let Some(field) = self.names.find(column.as_bytes()) {
+            return field as usize;
+        }
+        if self.problems.len() == MAX_LISTED_COLUMNS {
+            self.unlisted += 1;
+        } else if self.names.has(column) {
+            let problem =
+                format!("two columns are named {column:?}, which {user} reads; rename one");
+            self.problems.push(problem);
+        } else {
+            let names: Vec<String> = self.columns.iter().map(|name| shorten(name)).collect();
+            let advice = suggest(column, &names);
+            let mut problem = format!("no column is named {column:?}, which {user} reads");
+            if !self
+                .problems
+                .iter()
+                .any(|earlier| earlier.ends_with(&advice))
+            {
+                problem = format!("{problem}; {advice}");
+            }
+            self.problems.push(problem);
+        }
+        0
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        if self.unlisted > 0 {
+            self.problems
+                .push(format!("and so for {} more", self.unlisted));
+        }
+        ensure!(self.problems.is_empty(), self.problems.join("\n  "));
+        Ok(())
+    }
+}
+
+fn shorten(text: &str) -> String {
+    match text.char_indices().nth(MAX_SHOWN_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// A value in quotes, safe to print.
+pub(super) fn show(text: &[u8]) -> String {
+    format!("{:?}", shorten(&printable(text)))
+}
+
+/// A cell's text, with `|` between the items of a list.
+pub(super) fn printable(text: &[u8]) -> String {
+    String::from_utf8_lossy(text).replace(char::from(ITEM_MARK), "|")
+}
