@@ -138,8 +138,10 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 fn exit_on_panic() {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        print(info);
-        process::exit(FAILED.into());
+        if !crate::data::is_guarded() {
+            print(info);
+            process::exit(FAILED.into());
+        }
     }));
 }
 

@@ -8,6 +8,7 @@ use std::sync::Once;
 use anyhow::{Result, bail, ensure};
 use csv_core::ReadRecordResult;
 
+use super::list::trimmed;
 use super::record::{MAX_COLUMNS, MAX_RECORD_BYTES, Place, Record, is_total};
 use super::unpack::Bytes;
 use crate::job::{DataSpec, Format};
@@ -16,6 +17,8 @@ use crate::job::{DataSpec, Format};
 const READ_BYTES: Range<usize> = 8 << 10..256 << 10;
 /// Those that are recognised without `data.delimiter`.
 pub const DELIMITERS: [u8; 4] = *b",;\t|";
+const EACH_BYTE: u64 = u64::from_ne_bytes([1; 8]);
+const TOP_BITS: u64 = EACH_BYTE << 7;
 const QUOTE_ADVICE: &str = "close it, or set data.quotes to false if quotes are ordinary text";
 
 #[derive(Clone, Copy)]
@@ -93,6 +96,91 @@ impl CsvReader {
             return Ok(false);
         }
         record.place = self.place;
+        let is_ascii = match self.plain_line()? {
+            Some(length) => self.read_plain(length, record)?,
+            None => self.read_quoted(record)?,
+        };
+        if !is_ascii && record.tidy() {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+        tracing::warn!(
+            "text that is not UTF-8 is read as Windows-1252; if it is in another encoding, save it as UTF-8"
+        );
+    });
+        }
+        let is_sums = is_total(record.field(0))
+            && record.fields.iter().any(Range::is_empty)
+            && !self.skip_to_record()?;
+        record.fault = is_sums.then(|| "the last row holds totals, not data".into());
+        Ok(true)
+    }
+
+    /// The length of the next line, unless it has a quote or is too long.
+    fn plain_line(&mut self) -> Result<Option<usize>> {
+        let quote = if self.dialect.quotes { b'"' } else { b'\n' };
+        let mut searched = 0;
+        loop {
+            let rest = &self.buffer[self.at..];
+            if let Some(found) = memchr::memchr3(b'\n', b'\r', quote, &rest[searched..]) {
+                let length = searched + found;
+                return Ok((rest[length] != b'"' && length <= MAX_RECORD_BYTES).then_some(length));
+            }
+            searched = rest.len();
+            if searched > MAX_RECORD_BYTES || !self.fill()? {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Finds the delimiters eight bytes at a time. True if the line is ASCII.
+    fn read_plain(&mut self, length: usize, record: &mut Record) -> Result<bool> {
+        let (line, delimiter) = (
+            &self.buffer[self.at..self.at + length],
+            self.dialect.delimiter,
+        );
+        record.bytes.clear();
+        record.bytes.extend_from_slice(line);
+        record.bytes.resize(
+            length.next_multiple_of(8),
+            b'x' + u8::from(delimiter == b'x'),
+        );
+        record.fields.clear();
+        let (mut start, mut all_bits, mut blanks) = (0, 0, 0);
+        for (word, at) in record.bytes.as_chunks().0.iter().zip((0..).step_by(8)) {
+            let word = u64::from_le_bytes(*word);
+            let mut marks = bytes_below(word ^ (EACH_BYTE * u64::from(delimiter)), 1);
+            all_bits |= word;
+            blanks |= bytes_below(word, b' ' + 1) & !marks;
+            while marks != 0 {
+                let end = at + marks.trailing_zeros() as usize / 8;
+                record.fields.push(start..end);
+                (start, marks) = (end + 1, marks & (marks - 1));
+            }
+        }
+        record.fields.push(start..length);
+        self.check_width(record.fields.len())?;
+        if blanks != 0 {
+            for field in &mut record.fields {
+                *field = trimmed(&record.bytes, field.clone());
+            }
+        }
+        self.after_carriage_return = self.buffer[self.at + length] == b'\r';
+        self.place.line += 1;
+        self.advance(length + 1);
+        Ok(all_bits & TOP_BITS == 0)
+    }
+
+    fn check_width(&self, fields: usize) -> Result<()> {
+        ensure!(
+            fields <= MAX_COLUMNS,
+            "line {} has more than {MAX_COLUMNS} fields; check the line breaks, or drop columns",
+            self.place.line
+        );
+        Ok(())
+    }
+
+    /// True if the row is ASCII.
+    fn read_quoted(&mut self, record: &mut Record) -> Result<bool> {
         let (line, lines_before) = (self.place.line, self.core.line());
         let (mut taken, mut written, mut fields) = (0, 0, 0);
         loop {
@@ -112,10 +200,7 @@ impl CsvReader {
             taken += bytes_in;
             written += bytes_out;
             fields += ends;
-            ensure!(
-                fields <= MAX_COLUMNS,
-                "line {line} has more than {MAX_COLUMNS} fields; check the line breaks, or drop columns"
-            );
+            self.check_width(fields)?;
             match result {
                 ReadRecordResult::InputEmpty => {}
                 ReadRecordResult::OutputFull => record.bytes.resize(2 * written + 256, 0),
@@ -135,19 +220,7 @@ impl CsvReader {
         self.place.line += lines;
         self.advance(taken);
         self.cut_fields(record, fields);
-        if !is_ascii && record.tidy() {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| {
-                tracing::warn!(
-                    "text that is not UTF-8 is read as Windows-1252; if it is in another encoding, save it as UTF-8"
-                );
-            });
-        }
-        let is_sums = is_total(record.field(0))
-            && record.fields.iter().any(Range::is_empty)
-            && !self.skip_to_record()?;
-        record.fault = is_sums.then(|| "the last row holds totals, not data".into());
-        Ok(true)
+        Ok(is_ascii)
     }
 
     fn cut_fields(&self, record: &mut Record, count: usize) {
@@ -208,6 +281,12 @@ impl CsvReader {
         self.read_bytes = (2 * self.read_bytes).min(READ_BYTES.end);
         Ok(true)
     }
+}
+
+/// The top bit of each byte that is below `limit`, which is 1 to 128.
+#[inline]
+fn bytes_below(word: u64, limit: u8) -> u64 {
+    !(((word & !TOP_BITS) + EACH_BYTE * u64::from(128 - limit)) | word) & TOP_BITS
 }
 
 /// Whether every quote opens or closes a whole field, or is doubled. The parser is more lenient,

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -155,8 +156,15 @@ impl Dataset {
                 };
                 let rows = match &reader.entrance {
                     _ if left.is_some() => dataset.cache(reader, &share)?,
-                    Some(entrance) => Rows::InPlace(entrance.clone()),
-                    None => dataset.spill(reader, &share, row_bytes, budget.scratch)?,
+                    Some(entrance) if entrance.is_quick() => Rows::InPlace(entrance.clone()),
+                    Some(entrance)
+                        if dataset.scratch.len + blocks.rows * row_bytes > budget.scratch =>
+                    {
+                        static WARNING: Once = Once::new();
+                        WARNING.call_once(|| tracing::warn!("{SCRATCH_VARIABLE} has no room to unpack {}, so it is read in place, which is much slower", path.display()));
+                        Rows::InPlace(entrance.clone())
+                    }
+                    _ => dataset.spill(reader, &share, row_bytes, budget.scratch)?,
                 };
                 dataset.splits[split as usize].push(OpenFile {
                     first_block,
@@ -238,7 +246,7 @@ impl Dataset {
         let needed = self.scratch.len + share.blocks.rows * row_bytes;
         ensure!(
             needed <= limit,
-            "unpacking {} would bring the scratch file to {} MiB, and {SCRATCH_VARIABLE} allows {}; raise it, or use plain UTF-8 files, which need no scratch",
+            "unpacking {} would bring the scratch file to {} MiB, and {SCRATCH_VARIABLE} allows {}; raise it, or use Parquet or uncompressed files, which can do without",
             reader.path.display(),
             needed.div_ceil(1 << 20),
             limit >> 20
@@ -304,8 +312,7 @@ fn verified_paths(
             file.name.name
         );
         ensure!(
-            file.fingerprint
-                .matches(path, file.name.size, &mut hash_budget)?,
+            file.fingerprint.matches(path, &mut hash_budget)?,
             changed(path)
         );
     }

@@ -1,16 +1,17 @@
 //! Finds the files that a job's paths, folders and globs stand for.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::path::{Component, Path, PathBuf};
+use std::{fmt, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{data_of, idx};
+use super::{data_of, idx, remote};
 use crate::job::{DataSpec, Job};
+use crate::storage::{Input, is_remote, join};
 
-const MAX_FILES: usize = 100_000;
+pub(super) const MAX_FILES: usize = 100_000;
 /// Deeper folders are taken for a loop of links.
 const MAX_DEPTH: usize = 32;
 
@@ -55,7 +56,7 @@ pub struct FileName {
     pub size: u64,
 }
 
-/// A file on this machine.
+/// A file as this machine reaches it.
 pub(super) struct Found {
     pub path: PathBuf,
     pub name: String,
@@ -80,11 +81,16 @@ pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)
             for Found { path, name, size } in found {
                 let shown = path.display();
                 ensure!(
-                    path.is_file(),
+                    is_remote(&path) || path.is_file(),
                     "{split}: {shown} is a pipe or a device, which cannot be read twice; save it to a file"
                 );
+                let real = if is_remote(&path) {
+                    Ok(path.clone())
+                } else {
+                    path.canonicalize()
+                };
                 ensure!(
-                    seen.insert(path.canonicalize().with_context(|| shown.to_string())?),
+                    seen.insert(real.with_context(|| shown.to_string())?),
                     "{split} reaches {shown} twice, so its rows would count twice; list it once"
                 );
                 files.push((
@@ -103,25 +109,34 @@ pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)
     Ok(files)
 }
 
+pub(super) fn open(path: &Path) -> Result<Input> {
+    Input::open(path).context("cannot open it")
+}
+
+pub(super) fn size(path: &Path) -> io::Result<u64> {
+    Input::open(path).map(|input| input.size())
+}
+
 /// Where a listed file lies on this machine, without listing its neighbours again.
 pub(super) fn locate(job: &Job, root: &Path, file: &FileName) -> Result<PathBuf> {
     let FileName { split, name, .. } = file;
     let pattern = split.patterns(data_of(job)?).get(file.entry);
     let pattern = pattern.with_context(|| format!("{split} does not list {name}"))?;
-    let below = |place: PathBuf| match place.metadata() {
-        Ok(about) if about.is_dir() => Some(place.join(name)),
-        Ok(_) => Some(place),
-        Err(_) => split_glob(&place).map(|(base, _)| base.join(name)),
-    };
-    places(root, pattern)
-        .filter_map(below)
-        .find(|path| path.is_file())
-        .with_context(|| {
-            format!(
-                "{split}: cannot find {name} at {}; copy it there, or say where it is with --data_root",
-                root.join(pattern).display()
-            )
-        })
+    for place in places(root, pattern) {
+        let path = match place.metadata() {
+            _ if is_remote(&place) => remote::locate(&place, name)?,
+            Ok(about) if about.is_dir() => Some(place.join(name)),
+            Ok(_) => Some(place),
+            Err(_) => split_glob(&place).map(|(base, _)| base.join(name)),
+        };
+        if let Some(path) = path.filter(|path| is_remote(path) || path.is_file()) {
+            return Ok(path);
+        }
+    }
+    bail!(
+        "{split}: cannot find {name} at {}; copy it there, or say where it is with --data_root",
+        join(root, pattern).display()
+    )
 }
 
 /// The path as written, then what is left under the root as its leading folders are dropped.
@@ -130,13 +145,13 @@ fn places<'a>(root: &'a Path, pattern: &'a str) -> impl Iterator<Item = PathBuf>
     let parts: Vec<Component> = Path::new(pattern).components().collect();
     let shorter = (1..parts.len()).filter_map(move |dropped| {
         let rest = &parts[dropped..];
-        matches!(rest[0], Component::Normal(_)).then(|| root.join(PathBuf::from_iter(rest)))
+        matches!(rest[0], Component::Normal(_)).then(|| join(root, PathBuf::from_iter(rest)))
     });
-    std::iter::once(root.join(pattern)).chain(shorter)
+    std::iter::once(join(root, pattern)).chain(shorter)
 }
 
 fn find_under(job: &Job, root: &Path, pattern: &str) -> Result<Vec<Found>> {
-    let written = root.join(pattern);
+    let written = join(root, pattern);
     for place in places(root, pattern) {
         let found = find(&place, idx::applies(job))?;
         if !found.is_empty() {
@@ -173,6 +188,10 @@ pub(super) fn nothing_at(place: &Path) -> String {
 pub(super) fn find(place: &Path, are_images: bool) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     match (place.metadata(), split_glob(place)) {
+        _ if is_remote(place) => match remote::file_at(place)? {
+            Some(file) => return Ok(vec![file]),
+            None => found = remote::list(place)?,
+        },
         (Ok(about), _) if about.is_dir() => walk(place, place, 0, &mut found)?,
         (Ok(_), _) => {
             walk(place.parent().unwrap_or(place), place, 0, &mut found)?;
@@ -191,12 +210,16 @@ pub(super) fn find(place: &Path, are_images: bool) -> Result<Vec<Found>> {
 }
 
 /// Cuts a glob before its first wildcard. A folder that exists is no wildcard, whatever its name.
-fn split_glob(place: &Path) -> Option<(PathBuf, PathBuf)> {
+pub(super) fn split_glob(place: &Path) -> Option<(PathBuf, PathBuf)> {
     let mut base = PathBuf::new();
     for part in place.components() {
         let is_wild = part.as_os_str().to_string_lossy().contains(['*', '?', '[']);
         if is_wild && !base.join(part).exists() {
             let rest = place.strip_prefix(&base).ok()?.to_owned();
+            if is_remote(place) {
+                // Its components have lost a slash.
+                base = place.ancestors().nth(rest.components().count())?.to_owned();
+            }
             return Some((base, rest));
         }
         base.push(part);
@@ -221,7 +244,7 @@ fn expand(base: &Path, rest: &Path, found: &mut Vec<Found>) -> Result<()> {
 }
 
 /// Hidden files, those that Windows and Excel leave, and the markers and work folders that Spark and Hadoop leave, such as `_SUCCESS`.
-fn has_hidden_part(path: &Path) -> bool {
+pub(super) fn has_hidden_part(path: &Path) -> bool {
     path.components().any(|part| match part {
         Component::Normal(name) => {
             matches!(

@@ -11,7 +11,7 @@ use super::number::evident_mark;
 use super::parse::Labels;
 use super::spelling::Names;
 use super::table::{HeadRow, Syntax, Table};
-use crate::job::{DataSpec, DecimalMark, Job, LabelType};
+use crate::job::{DataSpec, DecimalMark, Format, Job, LabelType};
 
 /// How far down a header is looked for.
 pub(super) const MAX_TITLE_ROWS: usize = 50;
@@ -36,8 +36,19 @@ fn feature_columns(job: &Job) -> BTreeSet<&String> {
 impl Header {
     pub fn find(job: &Job, table: &Table, path: &Path, labels: Labels) -> Result<Self> {
         let data = data_of(job)?;
-        if let Some(keys) = table.json_keys(data.format)? {
-            return Ok(Self::of_json(job, data, keys, path));
+        match table.described(data.format)? {
+            Some((format @ (Format::Jsonl | Format::Tfrecord), keys)) => {
+                return Ok(Self::of_keys(job, data, format, keys, path));
+            }
+            // The job's own names and marks come before a guess.
+            Some((Format::Criteo, _)) if data.columns.is_some() => {}
+            Some((Format::Libsvm, _))
+                if data.format.is_none()
+                    && (data.columns.is_some() || data.delimiter.is_some()) => {}
+            Some((format, columns)) => {
+                return Ok(Self::plain(Syntax::of(format, &columns), columns, data));
+            }
+            None => {}
         }
         let wanted = feature_columns(job);
         let mut best: Option<(usize, Dialect, Vec<HeadRow>, usize)> = None;
@@ -81,7 +92,13 @@ impl Header {
     }
 
     /// Writers leave out keys without a value, so a few may be absent from the first rows.
-    fn of_json(job: &Job, data: &DataSpec, mut keys: Vec<String>, path: &Path) -> Self {
+    fn of_keys(
+        job: &Job,
+        data: &DataSpec,
+        format: Format,
+        mut keys: Vec<String>,
+        path: &Path,
+    ) -> Self {
         let (known, wanted) = (Names::new(&keys), feature_columns(job));
         let absent: Vec<_> = wanted.iter().filter(|name| !known.has(name)).collect();
         if keys.is_empty() {
@@ -91,7 +108,7 @@ impl Header {
             tracing::warn!("{shown}: the first rows lack the keys {absent:?}, read as missing");
             keys.extend(absent.into_iter().map(|name| name.to_string()));
         }
-        Self::plain(Syntax::json(&keys), keys, data)
+        Self::plain(Syntax::of(format, &keys), keys, data)
     }
 
     /// A file without a header, whose columns the job names.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::files;
 use super::record::{MAX_RECORD_BYTES, Place, Record};
 use super::unpack::{self, Bytes};
 use crate::job::{FeatureType, Job};
@@ -38,7 +39,7 @@ fn labels_beside(images: &Path) -> Result<PathBuf> {
         None => format!("{name}.gz"),
     };
     let paths = [&name, &other_packing].map(|name| images.with_file_name(name));
-    let found = paths.into_iter().find(|path| path.exists());
+    let found = paths.into_iter().find(|path| files::size(path).is_ok());
     found.with_context(|| format!("its labels file {name} is missing; put it in the same folder"))
 }
 
@@ -51,7 +52,8 @@ struct Array {
 
 impl Array {
     fn open(path: &Path) -> Result<Self> {
-        let mut input = BufReader::with_capacity(BUFFER_BYTES, unpack::binary(path)?.bytes);
+        let mut input =
+            BufReader::with_capacity(BUFFER_BYTES, unpack::binary(&files::open(path)?)?.bytes);
         let mut word = || {
             let mut word = [0; 4];
             read_exact(&mut input, &mut word).map(|()| word)

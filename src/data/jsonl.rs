@@ -1,74 +1,38 @@
 //! JSON Lines: an object on each line, whose keys are the columns.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{BufRead, BufReader, Read};
+
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::{Map, Value};
 
+use super::lines::Lines;
 use super::list::ITEM_MARK;
-use super::record::{MAX_RECORD_BYTES, Place, Record};
+use super::record::Record;
 use super::spelling::{compose, decode};
-use super::unpack::Bytes;
 
 /// The field that each key fills. Other keys are passed over.
 pub(super) type Keys = Arc<BTreeMap<String, usize>>;
 
-pub(super) struct JsonReader {
-    input: BufReader<Bytes>,
-    keys: Keys,
-    place: Place,
-    line: Vec<u8>,
-}
-
-impl JsonReader {
-    pub fn new(input: Bytes, keys: Keys, place: Place) -> Self {
-        Self {
-            input: BufReader::new(input),
-            keys,
-            place,
-            line: Vec::new(),
+/// False at the end. An absent key and `null` give an empty field.
+pub(super) fn read(lines: &mut Lines, keys: &Keys, record: &mut Record) -> Result<bool> {
+    let Some((place, line)) = lines.next()? else {
+        return Ok(false);
+    };
+    let mut texts = vec![String::new(); keys.len()];
+    let outcome = each_cell(line, &mut |key, text| {
+        if let Some(&field) = keys.get(key) {
+            texts[field] = text;
         }
-    }
-
-    /// False at the end. An absent key and `null` give an empty field.
-    pub fn read(&mut self, record: &mut Record) -> Result<bool> {
-        loop {
-            self.line.clear();
-            let mut input = (&mut self.input).take(MAX_RECORD_BYTES as u64 + 1);
-            let length = input.read_until(b'\n', &mut self.line)?;
-            ensure!(
-                length <= MAX_RECORD_BYTES,
-                "line {} is longer than {} MiB; put each object on a line of its own",
-                self.place.line,
-                MAX_RECORD_BYTES >> 20
-            );
-            record.place = self.place;
-            self.place.offset += length as u64;
-            self.place.line += 1;
-            if length == 0 {
-                return Ok(false);
-            }
-            if !self.line.trim_ascii().is_empty() {
-                break;
-            }
-        }
-        record.bytes.clear();
-        let mut texts = vec![String::new(); self.keys.len()];
-        let outcome = each_cell(&self.line, &mut |key, text| {
-            if let Some(&field) = self.keys.get(key) {
-                texts[field] = text;
-            }
-        });
-        record.set_fields(texts.iter().map(|text| text.trim_ascii()));
-        record.has_lists = true;
-        record.fault = outcome.err().map(|error| {
-            let cause = error.to_string().replace("at line 1 column", "at column");
-            format!("it is not one JSON object ({cause})")
-        });
-        Ok(true)
-    }
+    });
+    record.set_fields(texts.iter().map(|text| text.trim_ascii()));
+    (record.place, record.has_lists) = (place, true);
+    record.fault = outcome.err().map(|error| {
+        let cause = error.to_string().replace("at line 1 column", "at column");
+        format!("it is not one JSON object ({cause})")
+    });
+    Ok(true)
 }
 
 /// Every key in these lines, in the order of first appearance.

@@ -69,7 +69,9 @@ fn split_bracketed(
                 let item = trimmed(bytes, at..end);
                 items.push(match &bytes[item.clone()] {
                     b"..." => {
-                        return Err("is a list that NumPy cut short; save it again after .tolist()");
+                        return Err(
+                            "is a list that NumPy cut short; save it again after .tolist()",
+                        );
                     }
                     b"None" => at..at,
                     _ => item,

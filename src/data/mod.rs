@@ -1,6 +1,7 @@
 //! From files to batches.
 //!
-//! A format (`csv`, `jsonl`, `idx`) yields records, `header` finds the job's columns among them,
+//! A format (`csv`, `jsonl`, `parquet`, `tfrecord`, `libsvm`, `idx`) yields records of text,
+//! `header` finds the job's columns among them,
 //! `parse` checks their cells, and `reader` joins the three.
 //! The survey (`scan`, `survey`) reads through it once to count and measure. Training (`dataset`)
 //! and scoring (`stream`) read through it again, and `encode` turns their rows into batches.
@@ -8,6 +9,7 @@
 mod batch;
 mod blocks;
 mod cell;
+mod criteo;
 mod csv;
 mod dataset;
 mod date;
@@ -21,11 +23,16 @@ mod holdout;
 mod idx;
 mod inherit;
 mod jsonl;
+mod layout;
+mod libsvm;
+mod lines;
 mod list;
 mod number;
+mod parquet;
 mod parse;
 mod reader;
 mod record;
+mod remote;
 mod sample;
 mod scan;
 mod schema;
@@ -35,6 +42,7 @@ mod survey;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tfrecord;
 mod unpack;
 
 use anyhow::{Context, Result};
@@ -51,6 +59,7 @@ pub use files::{FileName, Split, list_files};
 pub use hashing::LANES as CROSS_LANES;
 pub use list::{ITEM_MARK, split_list};
 pub use number::{NotRead, Notation};
+pub use parquet::is_guarded;
 pub use record::is_total;
 pub use sample::{Hints, Sample};
 pub use scan::{FileSurvey, survey_file};

@@ -127,6 +127,24 @@ impl Parser {
         Ok(parser)
     }
 
+    /// The fields that it looks at.
+    pub fn fields(&self) -> impl Iterator<Item = usize> {
+        let weights = self.sources.iter().filter_map(|source| match &source.form {
+            Form::List { weights } => weights.as_deref(),
+            _ => None,
+        });
+        let cells = self
+            .sources
+            .iter()
+            .map(|source| &source.cell)
+            .chain(weights)
+            .chain(self.labels.iter().map(|(cell, _)| cell));
+        cells
+            .chain(&self.weight)
+            .chain(&self.group)
+            .map(|cell| cell.field)
+    }
+
     /// Fills `row`, or says what is wrong with the record.
     pub fn parse(&self, record: &Record, row: &mut Parsed) -> Result<(), String> {
         if let Some(fault) = &record.fault {
@@ -236,7 +254,8 @@ impl Parser {
         self.cut(&source.cell, source.separator, record, items)?;
         if let Some(cell) = weights {
             self.cut(cell, source.separator, record, numbers)?;
-            if numbers.len() != items.len() {
+            // A lone missing item leaves the same text as no item.
+            if numbers.len().max(1) != items.len().max(1) {
                 let problem = format!(
                     "has {} weight(s) for the {} item(s) of {}",
                     numbers.len(),
@@ -253,10 +272,11 @@ impl Parser {
                 value => row.items.push(value),
             }
             if let Some(cell) = weights {
-                match self
-                    .reader
-                    .value(cell, &record.bytes, numbers[index].clone())?
-                {
+                match self.reader.value(
+                    cell,
+                    &record.bytes,
+                    numbers.get(index).cloned().unwrap_or(0..0),
+                )? {
                     Value::Number(weight) => row.item_weights.push(weight as f32),
                     _ => {
                         return Err(

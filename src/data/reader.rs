@@ -1,19 +1,20 @@
 //! A file's rows in order, whatever its format, each either parsed or found bad.
 
-use std::fs::File;
-use std::io::{Seek, SeekFrom};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::data_of;
 use super::header::Header;
 use super::idx::{self, IdxReader};
+use super::parquet::{ParquetFile, ParquetReader};
 use super::parse::{Labels, Parsed, Parser};
 use super::record::{Place, Record};
 use super::table::{Syntax, Table, TableReader};
+use super::{data_of, files};
 use crate::job::{DecimalMark, Job};
+use crate::storage::{Input, is_remote};
 
 pub(super) enum Row {
     /// The reader's `record` and `parsed` hold it.
@@ -28,14 +29,23 @@ pub(super) enum Row {
 enum Source {
     Table(TableReader),
     Idx(Box<IdxReader>),
+    Parquet(ParquetReader),
 }
 
 /// What it takes to start reading in the middle of a file.
 #[derive(Clone)]
 pub(super) struct Entrance {
     path: PathBuf,
-    syntax: Syntax,
+    /// `None` for Parquet.
+    syntax: Option<Syntax>,
     parser: Arc<Parser>,
+}
+
+impl Entrance {
+    /// Whether entering costs about as little as reading on does.
+    pub fn is_quick(&self) -> bool {
+        self.syntax.is_some() && !is_remote(&self.path)
+    }
 }
 
 pub(super) struct RowReader {
@@ -57,7 +67,7 @@ impl RowReader {
         let open = if idx::applies(job) {
             Self::open_idx
         } else {
-            Self::open_table
+            Self::open_columns
         };
         open(job, path, labels).with_context(|| path.display().to_string())
     }
@@ -68,11 +78,24 @@ impl RowReader {
             syntax,
             parser,
         } = entrance;
-        let unreadable = || format!("cannot read {}", path.display());
-        let mut file = File::open(path).with_context(unreadable)?;
-        file.seek(SeekFrom::Start(place.offset))
-            .with_context(unreadable)?;
-        let source = Source::Table(syntax.reader(Box::new(file), place));
+        let source = || -> Result<Source> {
+            let input = files::open(path)?;
+            Ok(match syntax {
+                Some(syntax) => {
+                    Source::Table(syntax.reader(Box::new(input.stream(place.offset)), place))
+                }
+                None => {
+                    let file =
+                        ParquetFile::open(&input, path)?.context("it is no longer Parquet")?;
+                    Source::Parquet(ParquetReader::new(
+                        file,
+                        parser.fields().collect(),
+                        place.offset,
+                    ))
+                }
+            })
+        };
+        let source = source().with_context(|| path.display().to_string())?;
         Ok(Self::new(path, source, parser.clone()))
     }
 
@@ -103,8 +126,31 @@ impl RowReader {
         ))
     }
 
-    fn open_table(job: &Job, path: &Path, labels: Labels) -> Result<Self> {
-        let table = Table::open(path)?;
+    fn open_columns(job: &Job, path: &Path, labels: Labels) -> Result<Self> {
+        let input = files::open(path)?;
+        let Some(file) = ParquetFile::open(&input, path)? else {
+            return Self::open_table(job, &input, path, labels);
+        };
+        let decimal = data_of(job)?.decimal.unwrap_or_default();
+        let parser = Arc::new(Parser::new(job, &file.names, labels, decimal)?);
+        let (columns, used) = (file.names.clone(), BTreeSet::from_iter(parser.fields()));
+        Ok(Self {
+            entrance: Some(Entrance {
+                path: path.to_owned(),
+                syntax: None,
+                parser: parser.clone(),
+            }),
+            columns,
+            ..Self::new(
+                path,
+                Source::Parquet(ParquetReader::new(file, used, 0)),
+                parser,
+            )
+        })
+    }
+
+    fn open_table(job: &Job, input: &Input, path: &Path, labels: Labels) -> Result<Self> {
+        let table = Table::open(input)?;
         let header = Header::find(job, &table, path, labels)?;
         let parser = match Parser::new(job, &header.columns, labels, header.decimal) {
             Err(error) if header.is_foreign => bail!(
@@ -118,7 +164,7 @@ impl RowReader {
         }
         let entrance = table.start.map(|_| Entrance {
             path: path.to_owned(),
-            syntax: header.syntax.clone(),
+            syntax: Some(header.syntax.clone()),
             parser: parser.clone(),
         });
         let source = Source::Table(table.rows_after(&header.syntax, header.last_line)?);
@@ -132,15 +178,24 @@ impl RowReader {
     /// The shape of the file's images, if it has any.
     pub fn image_shape(&self) -> &[usize] {
         match &self.source {
-            Source::Table(_) => &[],
             Source::Idx(idx) => &idx.shape,
+            _ => &[],
+        }
+    }
+
+    /// Makes the records hold these fields, which the job may have no use for. Before the first row only.
+    pub fn also_read(&mut self, fields: &[usize]) {
+        if let Source::Parquet(parquet) = &mut self.source {
+            parquet.used.extend(fields);
         }
     }
 
     /// The file and the line of the latest row.
     pub fn position(&self) -> String {
         let unit = match self.source {
+            Source::Table(TableReader::Examples(_)) => "record",
             Source::Table(_) => "line",
+            Source::Parquet(_) => "row",
             Source::Idx(_) => "image",
         };
         format!("{}, {unit} {}", self.path.display(), self.record.place.line)
@@ -150,6 +205,7 @@ impl RowReader {
         let has_record = match &mut self.source {
             Source::Table(table) => table.read(&mut self.record),
             Source::Idx(idx) => idx.read(&mut self.record),
+            Source::Parquet(parquet) => parquet.read(&mut self.record),
         };
         if !has_record.with_context(|| self.path.display().to_string())? {
             return Ok(Row::End);

@@ -20,12 +20,24 @@ pub fn is_total(text: &[u8]) -> bool {
         .any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
 }
 
+#[inline]
+pub(super) fn push_integer(out: &mut Vec<u8>, integer: impl itoa::Integer) {
+    out.extend_from_slice(itoa::Buffer::new().format(integer).as_bytes());
+}
+
+/// NaN is a missing value, and leaves no text.
+pub(super) fn push_float(out: &mut Vec<u8>, float: impl ryu::Float + Into<f64>) {
+    if !float.into().is_nan() {
+        out.extend_from_slice(ryu::Buffer::new().format(float).as_bytes());
+    }
+}
+
 /// Where a row starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Place {
-    /// Among the unpacked bytes.
+    /// Among the unpacked bytes. In a Parquet file, among the rows.
     pub offset: u64,
-    /// From 1. In an IDX file, the image's number.
+    /// From 1. In a file without lines, the row's number.
     pub line: u64,
 }
 
@@ -39,12 +51,34 @@ pub(super) struct Record {
     pub fault: Option<String>,
     /// Some field may have several items, with `ITEM_MARK` between them.
     pub has_lists: bool,
+    /// Its format has no blank rows, so it is a row even if all its fields are empty.
+    is_typed: bool,
 }
 
 impl Record {
     /// Nothing but delimiters, as spreadsheets leave behind.
     pub fn is_empty(&self) -> bool {
-        self.fault.is_none() && self.fields.iter().all(|field| field.is_empty())
+        !self.is_typed && self.fault.is_none() && self.fields.iter().all(|field| field.is_empty())
+    }
+
+    /// Starts a row of empty fields, for a format whose values are rendered as text.
+    pub fn start_typed(&mut self, place: Place, width: usize) {
+        self.bytes.clear();
+        self.fields.clear();
+        self.fields.resize(width, 0..0);
+        (self.place, self.fault, self.has_lists, self.is_typed) = (place, None, false, true);
+    }
+
+    #[inline]
+    pub fn set_field(&mut self, field: usize, text: &[u8]) {
+        self.fields[field] = self.bytes.len()..self.bytes.len() + text.len();
+        self.bytes.extend_from_slice(text);
+    }
+
+    pub fn finish_typed(&mut self) {
+        if !self.bytes.is_ascii() {
+            self.tidy();
+        }
     }
 
     pub fn set_fields(&mut self, texts: impl Iterator<Item = impl AsRef<str>>) {
@@ -91,8 +125,10 @@ impl Record {
 
     /// Depends on the row's number too, so that a sum of checksums notices rows that swap places.
     pub fn checksum(&self, row: u64) -> u32 {
-        let mix = |seed: u64, field: &Range<usize>| seed.rotate_left(7) ^ field.end as u64;
-        let end = self.fields.last().map_or(0, |field| field.end);
-        xxh3_64_with_seed(&self.bytes[..end], self.fields.iter().fold(row, mix)) as u32
+        let mix = |(seed, end): (u64, usize), field: &Range<usize>| {
+            (seed.rotate_left(7) ^ field.end as u64, end.max(field.end))
+        };
+        let (seed, end) = self.fields.iter().fold((row, 0), mix);
+        xxh3_64_with_seed(&self.bytes[..end], seed) as u32
     }
 }

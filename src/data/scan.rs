@@ -208,7 +208,7 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
     let data = data_of(job)?;
     let path = files::locate(job, root, name)?;
     check_size(&path, name.size)?;
-    let fingerprint = Fingerprint::of(&path, name.size)?;
+    let fingerprint = Fingerprint::of(&path)?;
     let given = Vec::from_iter(
         data.labels()
             .map(|label| label.classes.clone().unwrap_or_default()),
@@ -278,10 +278,7 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
 
 pub(super) fn check_size(path: &Path, expected: u64) -> Result<()> {
     let shown = path.display();
-    let size = path
-        .metadata()
-        .with_context(|| format!("cannot read {shown}"))?
-        .len();
+    let size = files::size(path).with_context(|| format!("cannot read {shown}"))?;
     ensure!(
         size == expected,
         "{shown} has {size} bytes, but had {expected} when the job first saw it; {CHANGED_ADVICE}"

@@ -28,7 +28,7 @@ pub(super) fn compose(text: Cow<'_, str>) -> Cow<'_, str> {
     }
 }
 
-/// What is left of a name without its letter case, extra blanks, and a final `.` or `.0`.
+/// What is left of a name without its letter case, extra blanks, a final `.` or `.0`, and a number's `+`.
 pub fn loose(name: &str) -> String {
     let words: Vec<&str> = name.split_whitespace().collect();
     let mut name = compose(words.join(" ").into()).to_lowercase();
@@ -37,6 +37,9 @@ pub fn loose(name: &str) -> String {
         && (fraction.is_empty() || whole.parse::<i64>().is_ok())
     {
         name.truncate(whole.len());
+    }
+    if name.starts_with('+') && name.parse::<f64>().is_ok() {
+        name.remove(0);
     }
     name
 }

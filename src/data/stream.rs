@@ -78,7 +78,7 @@ impl Stream {
     /// Collects these columns' text for [`Self::take_kept`].
     pub fn keep(&mut self, columns: &[String]) -> Result<()> {
         self.kept_columns = columns.to_vec();
-        let Some(reader) = &self.reader else {
+        let Some(reader) = &mut self.reader else {
             return Ok(());
         };
         let mut finder = ColumnFinder::new(&reader.columns);
@@ -88,7 +88,9 @@ impl Stream {
             .collect();
         finder
             .finish()
-            .with_context(|| reader.path.display().to_string())
+            .with_context(|| reader.path.display().to_string())?;
+        reader.also_read(&self.kept_fields);
+        Ok(())
     }
 
     /// The kept cells of each row of the latest batch. Empty if no column is kept.

@@ -1,15 +1,18 @@
-//! A text file opened as a table: its syntax, and a look at its first rows.
+//! A stream of text or of records opened as a table: its syntax, and a look at its first rows.
 
 use std::io::{Cursor, Read};
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 
 use super::csv::{CsvReader, Dialect};
-use super::jsonl::{self, JsonReader, Keys};
+use super::jsonl::{self, Keys};
+use super::lines::Lines;
 use super::record::{Place, Record};
+use super::tfrecord::{self, ExampleReader};
 use super::unpack::{self, Bytes};
+use super::{criteo, libsvm};
 use crate::job::Format;
+use crate::storage::Input;
 
 /// How much of a file is looked at to tell its layout.
 const HEAD_BYTES: u64 = 1 << 20;
@@ -19,11 +22,20 @@ const HEAD_ROWS: usize = 200;
 pub(super) enum Syntax {
     Csv(Dialect),
     Json(Keys),
+    Examples(Keys),
+    Libsvm,
 }
 
 impl Syntax {
-    pub fn json(columns: &[String]) -> Self {
-        Self::Json(Keys::new(columns.iter().cloned().zip(0..).collect()))
+    /// `columns` are those of [`Table::described`], or others for a format that has keys.
+    pub fn of(format: Format, columns: &[String]) -> Self {
+        let keys = || Keys::new(columns.iter().cloned().zip(0..).collect());
+        match format {
+            Format::Tfrecord => Self::Examples(keys()),
+            Format::Libsvm => Self::Libsvm,
+            Format::Criteo => Self::Csv(Dialect::quoted(b'\t')),
+            _ => Self::Json(keys()),
+        }
     }
 
     pub fn reader(&self, input: Bytes, place: Place) -> TableReader {
@@ -31,14 +43,20 @@ impl Syntax {
             Self::Csv(dialect) => {
                 TableReader::Csv(Box::new(CsvReader::new(input, *dialect, place)))
             }
-            Self::Json(keys) => TableReader::Json(JsonReader::new(input, keys.clone(), place)),
+            Self::Json(keys) => TableReader::Json(Lines::new(input, place), keys.clone()),
+            Self::Examples(keys) => {
+                TableReader::Examples(ExampleReader::new(input, keys.clone(), place))
+            }
+            Self::Libsvm => TableReader::Libsvm(Lines::new(input, place)),
         }
     }
 }
 
 pub(super) enum TableReader {
     Csv(Box<CsvReader>),
-    Json(JsonReader),
+    Json(Lines, Keys),
+    Examples(ExampleReader),
+    Libsvm(Lines),
 }
 
 impl TableReader {
@@ -47,7 +65,9 @@ impl TableReader {
     pub fn read(&mut self, record: &mut Record) -> Result<bool> {
         match self {
             Self::Csv(csv) => csv.read(record),
-            Self::Json(json) => json.read(record),
+            Self::Json(lines, keys) => jsonl::read(lines, keys, record),
+            Self::Examples(examples) => examples.read(record),
+            Self::Libsvm(lines) => libsvm::read(lines, record),
         }
     }
 }
@@ -72,8 +92,11 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut text = unpack::text(path)?;
+    pub fn open(input: &Input) -> Result<Self> {
+        let mut text = unpack::binary(input)?;
+        if !tfrecord::starts_a_record(&text.head) {
+            text = unpack::text(text)?;
+        }
         let mut head = Vec::new();
         (&mut text.bytes).take(HEAD_BYTES).read_to_end(&mut head)?;
         Ok(Self {
@@ -83,8 +106,36 @@ impl Table {
         })
     }
 
+    /// The format and its columns, unless it is delimited text, whose header is yet to be found.
+    pub fn described(&self, format: Option<Format>) -> Result<Option<(Format, Vec<String>)>> {
+        if tfrecord::starts_a_record(&self.head) {
+            return Ok(Some((
+                Format::Tfrecord,
+                tfrecord::keys_in(self.head.clone()),
+            )));
+        }
+        ensure!(
+            self.head.is_empty() || !matches!(format, Some(Format::Parquet | Format::Tfrecord)),
+            "it is text, which is not what data.format says; remove that key"
+        );
+        if let Some(keys) = self.json_keys(format)? {
+            return Ok(Some((Format::Jsonl, keys)));
+        }
+        Ok(match format {
+            None | Some(Format::Libsvm) if format.is_some() || libsvm::is_libsvm(&self.head) => {
+                Some((Format::Libsvm, libsvm::COLUMNS.map(String::from).into()))
+            }
+            None | Some(Format::Criteo) => {
+                let columns =
+                    criteo::columns(&self.head_rows(Dialect::quoted(b'\t')), format.is_some());
+                columns.map(|columns| (Format::Criteo, columns))
+            }
+            _ => None,
+        })
+    }
+
     /// The keys of the first rows, if the file is JSON Lines.
-    pub fn json_keys(&self, format: Option<Format>) -> Result<Option<Vec<String>>> {
+    fn json_keys(&self, format: Option<Format>) -> Result<Option<Vec<String>>> {
         let mut marks = self.head.iter().filter(|byte| !byte.is_ascii_whitespace());
         let opening = [marks.next(), marks.next()];
         ensure!(

@@ -1,23 +1,30 @@
 //! Opens a file as plain bytes or UTF-8 text. Gzip, zstd and UTF-16 are recognised by content.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
-use std::path::Path;
+use std::io::{self, Cursor, Read};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use encoding_rs::{UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
-use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
-use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+
+use super::tfrecord::starts_a_record;
+use crate::storage::Input;
 
 const SNIFFED_BYTES: u64 = 512;
+const READABLE: &str =
+    "give CSV, TSV, JSON Lines, LIBSVM or TFRecord, plain, gzip or zstd, or Parquet";
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
 /// Formats that get mistaken for data we can read.
 const FOREIGN: &[(&[u8], &str)] = &[
     (b"PK\x03\x04", "a zip archive or an Excel workbook"),
-    (b"PAR1\x15", "a Parquet file"),
+    (
+        b"PAR1\x15",
+        "a Parquet file that is cut short, or compressed as a whole",
+    ),
+    (b"PARE\x15", "an encrypted Parquet file"),
+    (b"ARROW1\0", "an Arrow file"),
+    (b"Obj\x01", "an Avro file"),
     (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
     (b"\x28\xb5\x2f\xfd", "compressed twice"),
     (b"\xfd7zXZ", "compressed with xz"),
@@ -35,7 +42,7 @@ pub(super) struct Unpacked {
     pub bytes: Bytes,
     /// Where in the file the bytes start, if they lie there as they are read.
     pub start: Option<u64>,
-    head: Vec<u8>,
+    pub head: Vec<u8>,
 }
 
 impl Unpacked {
@@ -47,27 +54,25 @@ impl Unpacked {
     }
 }
 
-pub(super) fn binary(path: &Path) -> Result<Unpacked> {
-    let file = Unpacked::sniff(File::open(path).context("cannot open it")?, Some(0))?;
+pub(super) fn binary(input: &Input) -> Result<Unpacked> {
+    let file = Unpacked::sniff(input.stream(0), Some(0))?;
     match file.head[..] {
+        // A record's length may look like any mark.
+        _ if starts_a_record(&file.head) => Ok(file),
         [0x1f, 0x8b, ..] => {
             Unpacked::sniff(Explained("gzip", MultiGzDecoder::new(file.bytes)), None)
         }
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            let frames = ZstdFrames {
-                input: BufReader::new(file.bytes),
-                frame: None,
-            };
+            let frames = zstd::Decoder::new(file.bytes)?;
             Unpacked::sniff(Explained("zstd", frames), None)
         }
         _ => Ok(file),
     }
 }
 
-pub(super) fn text(path: &Path) -> Result<Unpacked> {
-    let mut file = binary(path)?;
+pub(super) fn text(mut file: Unpacked) -> Result<Unpacked> {
     if let Some((_, what)) = FOREIGN.iter().find(|(mark, _)| file.head.starts_with(mark)) {
-        bail!("it is {what}; give CSV, TSV or JSON Lines, plain, gzip or zstd");
+        bail!("it is {what}; {READABLE}");
     }
     let utf16 = match file.head[..] {
         [0xff, 0xfe, ..] | [1..=127, 0, 1..=127, 0, ..] => Some(UTF_16LE),
@@ -80,7 +85,7 @@ pub(super) fn text(path: &Path) -> Result<Unpacked> {
     }
     ensure!(
         !file.head.contains(&0),
-        "it is not text, since it has NUL bytes; give CSV, TSV or JSON Lines, plain, gzip or zstd (IDX images need a feature of type \"image\")"
+        "it is not text, since it has NUL bytes; {READABLE} (IDX images need a feature of type \"image\")"
     );
     if file.head.starts_with(UTF8_BOM) {
         file.bytes.read_exact(&mut [0; UTF8_BOM.len()])?;
@@ -103,55 +108,5 @@ impl<R: Read> Read for Explained<R> {
                     "the {codec} data is damaged or cut short ({error}); copy the file again"
                 )),
             })
-    }
-}
-
-/// Decodes frame after frame, as joined files and parallel compressors have them.
-struct ZstdFrames {
-    input: BufReader<Bytes>,
-    frame: Option<FrameDecoder>,
-}
-
-impl ZstdFrames {
-    /// Leaves `frame` empty if the next one holds no data.
-    fn open_frame(&mut self) -> io::Result<()> {
-        let mut frame = FrameDecoder::new();
-        match frame.init(&mut self.input) {
-            Ok(()) => self.frame = Some(frame),
-            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
-                length,
-                ..
-            })) => drop(io::copy(
-                &mut (&mut self.input).take(length.into()),
-                &mut io::sink(),
-            )?),
-            Err(error) => return Err(io::Error::other(error)),
-        }
-        Ok(())
-    }
-}
-
-impl Read for ZstdFrames {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            match &mut self.frame {
-                None if self.input.fill_buf()?.is_empty() => return Ok(0),
-                None => self.open_frame()?,
-                Some(frame) if frame.can_collect() > 0 => return frame.read(buffer),
-                Some(frame) if frame.is_finished() => {
-                    let stored = frame.get_checksum_from_data();
-                    if stored.is_some() && stored != frame.get_calculated_checksum() {
-                        return Err(io::Error::other("its checksum is wrong"));
-                    }
-                    self.frame = None;
-                }
-                Some(frame) => {
-                    let one_block = BlockDecodingStrategy::UptoBlocks(1);
-                    frame
-                        .decode_blocks(&mut self.input, one_block)
-                        .map_err(io::Error::other)?;
-                }
-            }
-        }
     }
 }

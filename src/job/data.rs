@@ -61,6 +61,10 @@ pub enum Format {
     Csv,
     Tsv,
     Jsonl,
+    Parquet,
+    Tfrecord,
+    Libsvm,
+    Criteo,
     Idx,
 }
 

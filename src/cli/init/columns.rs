@@ -10,7 +10,7 @@ use super::lists::judge_lists;
 use super::numbers::Numbers;
 use super::table::{MOSTLY, Table};
 use crate::data::{read_date, read_id};
-use crate::job::DatePart;
+use crate::job::{DatePart, Format};
 
 const DATE_FORMATS: [&str; 13] = [
     "%Y-%m-%d",
@@ -96,6 +96,15 @@ pub enum Wish {
 
 pub fn judge_all(table: &mut Table, flags: &Corrections) -> Result<Vec<Column>> {
     let mut wishes = BTreeMap::new();
+    for (field, name) in table.names.iter().enumerate() {
+        wishes.extend(match table.sample.format {
+            Some(Format::Criteo) if name.starts_with('C') => Some((field, Wish::Category)),
+            Some(Format::Criteo) if name.starts_with('I') => Some((field, Wish::Number)),
+            Some(Format::Libsvm) if name == "qid" => Some((field, Wish::Skip)),
+            Some(Format::Libsvm) if name == "features" => Some((field, Wish::Category)),
+            _ => None,
+        });
+    }
     for (flag, names, wish) in [
         ("--number", &flags.number, Wish::Number),
         ("--category", &flags.category, Wish::Category),

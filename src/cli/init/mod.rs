@@ -36,7 +36,7 @@ Examples:
 
 #[derive(clap::Args, Debug, Default)]
 pub struct Args {
-    /// A file, folder or glob of CSV, TSV or JSON Lines
+    /// A file, folder or glob of CSV, TSV, JSON Lines, Parquet, TFRecord or LIBSVM, here or on S3
     #[arg(required_unless_present = "example", requires = "label")]
     data: Option<PathBuf>,
     /// The column to predict: its name, or its position from 1 (-1 is the last)
@@ -169,7 +169,7 @@ fn job_for(args: &Args) -> Result<Value> {
 
 /// So that the job works wherever it is saved.
 fn absolute(path: &Path) -> Result<String> {
-    let full = std::path::absolute(path).context("no working directory")?;
+    let full = crate::storage::absolute(path).context("no working directory")?;
     let text = full.to_str().map(str::to_owned);
     text.with_context(|| format!("{} is not UTF-8; rename it", full.display()))
 }

@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::Corrections;
 use crate::data::{NotRead, Notation, Sample, is_total, loose};
-use crate::job::{DecimalMark, suggest, usual_missing};
+use crate::job::{DecimalMark, Format, suggest, usual_missing};
 
 const UNITS: [&str; 6] = ["$", "€", "£", "¥", "₹", "%"];
 /// How many of a column's values tell how its numbers are written.
@@ -64,7 +64,13 @@ impl Table {
             cells == table.names
         });
         table.find_notation(flags)?;
-        table.check_ends()?;
+        ensure!(
+            !table.sample.rows.is_empty(),
+            "the data has no rows below its header"
+        );
+        if matches!(table.sample.format, None | Some(Format::Jsonl)) {
+            table.check_ends()?;
+        }
         Ok(table)
     }
 
@@ -216,9 +222,7 @@ impl Table {
     /// Spreadsheets often have units in their first row and sums in their last.
     fn check_ends(&self) -> Result<()> {
         let rows = &self.sample.rows;
-        let (Some(first), Some(last)) = (rows.first(), rows.last()) else {
-            bail!("the data has no rows below its header");
-        };
+        let (first, last) = (&rows[0], &rows[rows.len() - 1]);
         let is_alone =
             |field: usize, text: &str| self.values(field).filter(|v| *v == text).count() == 1;
         let numeric: Vec<_> = (0..self.names.len())

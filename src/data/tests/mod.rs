@@ -2,9 +2,11 @@
 
 mod copies;
 mod features;
+mod formats;
 mod holdout;
 mod images;
 mod lists;
+mod parquet;
 mod published;
 mod saved;
 mod text;

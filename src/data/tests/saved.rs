@@ -1,7 +1,6 @@
 //! Files as spreadsheets, other systems and other formats have them.
 
 use proptest::prelude::*;
-use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use super::*;
 use crate::data::dataset::Budget;
@@ -14,7 +13,7 @@ const JSON: &str = r#"{"x": 1234.5, "city": "Oslo", "y": "no", "more": {"list": 
 {"x": null, "y": "yes"}"#;
 
 fn zstd(text: &str) -> Vec<u8> {
-    compress_to_vec(text.as_bytes(), CompressionLevel::Fastest)
+    zstd::encode_all(text.as_bytes(), 1).unwrap()
 }
 
 #[test]

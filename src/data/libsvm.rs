@@ -1,0 +1,84 @@
+//! LIBSVM's lines: a label, perhaps `qid:N`, and then `index:value` pairs.
+
+use anyhow::Result;
+
+use super::finder::show;
+use super::lines::Lines;
+use super::list::ITEM_MARK;
+use super::record::Record;
+
+pub(super) const COLUMNS: [&str; 4] = ["label", "qid", "features", "values"];
+/// How many lines tell the format.
+const PROBED_LINES: usize = 50;
+
+fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    let end = memchr::memchr(b'#', line).unwrap_or(line.len());
+    line[..end]
+        .split(u8::is_ascii_whitespace)
+        .filter(|word| !word.is_empty())
+}
+
+fn pair(word: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (index, value) = word.split_at(word.iter().position(|&byte| byte == b':')?);
+    let is_index = index == b"qid" || (!index.is_empty() && index.iter().all(u8::is_ascii_digit));
+    (is_index && value.len() > 1).then(|| (index, &value[1..]))
+}
+
+/// Whether most of the first lines with several words have this form. A header has not.
+pub(super) fn is_libsvm(head: &[u8]) -> bool {
+    let is_number = |text: &[u8]| fast_float2::parse::<f64, _>(text).is_ok();
+    let is_pair = |word: &[u8]| pair(word).is_some_and(|(_, value)| is_number(value));
+    let lines = head
+        .split(|&byte| byte == b'\n')
+        .map(|line| Vec::from_iter(words(line)));
+    let lines = Vec::from_iter(lines.filter(|words| !words.is_empty()).take(PROBED_LINES));
+    let starts_well = |words: &Vec<&[u8]>| is_number(words[0]) || is_pair(words[0]);
+    let with_pairs = lines.iter().filter(|words| words.len() > 1);
+    let fitting = with_pairs
+        .clone()
+        .filter(|words| words[1..].iter().all(|&word| is_pair(word)));
+    lines.first().is_some_and(starts_well) && 2 * fitting.count() > with_pairs.count()
+}
+
+/// False at the end. A line may lack its label.
+pub(super) fn read(lines: &mut Lines, record: &mut Record) -> Result<bool> {
+    let (place, line) = loop {
+        match lines.next()? {
+            None => return Ok(false),
+            Some((place, line)) if words(line).next().is_some() => break (place, line),
+            Some(_) => {}
+        }
+    };
+    record.start_typed(place, COLUMNS.len());
+    record.has_lists = true;
+    let mut words = words(line).peekable();
+    record.set_field(
+        0,
+        words
+            .next_if(|word| !word.contains(&b':'))
+            .unwrap_or_default(),
+    );
+    record.set_field(
+        1,
+        words
+            .next_if(|word| word.starts_with(b"qid:"))
+            .map_or(&[], |word| &word[4..]),
+    );
+    for field in [2, 3] {
+        let start = record.bytes.len();
+        for word in words.clone() {
+            let Some((index, value)) = pair(word) else {
+                record.fault = Some(format!("{} is not index:value", show(word)));
+                return Ok(true);
+            };
+            record
+                .bytes
+                .extend((record.bytes.len() > start).then_some(ITEM_MARK));
+            record
+                .bytes
+                .extend_from_slice(if field == 2 { index } else { value });
+        }
+        record.fields[field] = start..record.bytes.len();
+    }
+    Ok(true)
+}
