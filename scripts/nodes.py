@@ -110,8 +110,8 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, folder: Path) -> None:
-        self.model_dir = folder / "model"
+    def __init__(self, model_dir: Path) -> None:
+        self.model_dir = model_dir
         self.nodes: dict[str, Node] = {}
 
     def progress(self, since: float) -> Event | None:
@@ -138,9 +138,10 @@ def running(
     folder: Path,
     hosts: dict[str, list[str]],
     command: Callable[[str], list[str]],
+    model_dir: Path | None = None,
 ) -> Iterator[Cluster]:
     """Starts a process for each address, with `command(address)`, and leaves none behind."""
-    cluster, token = Cluster(folder), secrets.token_hex(32)
+    cluster, token = Cluster(model_dir or folder / "model"), secrets.token_hex(32)
     folder.mkdir(parents=True)
     shared = ["--model_dir", str(cluster.model_dir), "--log_format", "json", "--threads", "1"]
     for role, addresses in hosts.items():

@@ -13,14 +13,13 @@ use crate::kernels;
 use crate::model::Layout;
 use crate::shard::{Portion, Rows, Run, Store};
 
-/// The tensor bytes at which a part ends. With its last row and its header it stays under 64 MB.
-const PART_BYTES: usize = 32 << 20;
-
 pub(super) const EXTENSION: &str = ".safetensors";
+/// Starts the names of the tensors for ids that are not yet admitted.
+const WAITING: &str = "waiting_";
 
 /// Drains the store's snapshot into part `number`, counted from 0. Gives `None` after the last.
 pub fn next_part(store: &Store, name: Name, number: u32) -> Result<Option<(Part, Bytes)>> {
-    next_part_within(store, name, number, PART_BYTES)
+    next_part_within(store, name, number, store.budget().part_bytes())
 }
 
 pub(super) fn next_part_within(
@@ -59,6 +58,12 @@ pub fn encode_part(
 pub fn load_part(store: &Store, part: &Part, bytes: &[u8]) -> Result<()> {
     verify(part, bytes)?;
     store.load(&decode(store.layout(), part, bytes)?);
+    let budget = store.budget();
+    ensure!(
+        !budget.is_exceeded(),
+        "the checkpoint does not fit: {}",
+        budget.complaint()
+    );
     Ok(())
 }
 
@@ -81,14 +86,25 @@ fn encode(layout: &Layout, portion: &Portion) -> Result<Vec<u8>> {
         let tensor = finite_tensor(&variable.name, shape, &run.values)?;
         tensors.push((format!("dense/{}/{}", variable.name, run.start), tensor));
     }
-    for rows in &portion.rows {
-        let table = &layout.tables[rows.table];
-        let count = rows.ids.len();
-        let ids = TensorView::new(Dtype::U64, vec![count], bytemuck::cast_slice(&rows.ids))?;
-        tensors.push((format!("ids/{}", table.name), ids));
-        let shape = vec![count, 1 + table.rule.slots(), table.dim];
-        let tensor = finite_tensor(&table.name, shape, &rows.values)?;
-        tensors.push((format!("rows/{}", table.name), tensor));
+    for (prefix, list) in [("", &portion.rows), (WAITING, &portion.waiting)] {
+        for rows in list {
+            let (table, count) = (&layout.tables[rows.table], rows.ids.len());
+            let ids = TensorView::new(Dtype::U64, vec![count], bytemuck::cast_slice(&rows.ids))?;
+            tensors.push((format!("{prefix}ids/{}", table.name), ids));
+            if !rows.sightings.is_empty() {
+                let seen = TensorView::new(
+                    Dtype::U32,
+                    vec![count, 2],
+                    bytemuck::cast_slice(&rows.sightings),
+                )?;
+                tensors.push((format!("{prefix}seen/{}", table.name), seen));
+            }
+            if prefix != WAITING {
+                let tensor =
+                    finite_tensor(&table.name, vec![count, table.row_len()], &rows.values)?;
+                tensors.push((format!("rows/{}", table.name), tensor));
+            }
+        }
     }
     Ok(safetensors::serialize(tensors, None)?)
 }
@@ -117,6 +133,7 @@ pub(super) fn decode<'a>(layout: &Layout, part: &Part, bytes: &'a [u8]) -> Resul
     }
     portion.runs.sort_by_key(|run| (run.variable, run.start));
     portion.rows.sort_by_key(|rows| rows.table);
+    portion.waiting.sort_by_key(|rows| rows.table);
     Ok(portion)
 }
 
@@ -129,14 +146,12 @@ fn decode_tensor<'a>(
     let tensor = file.tensor(name)?;
     match name.split_once('/') {
         Some(("dense", place)) => portion.runs.push(decode_run(layout, place, &tensor)?),
-        Some(("rows", table)) => {
-            let ids = file.tensor(&format!("ids/{table}"))?;
-            portion
-                .rows
-                .push(decode_rows(layout, table, &ids, &tensor)?);
-        }
-        Some(("ids", _)) => {}
-        _ => bail!("its name does not start with dense/, ids/ or rows/"),
+        Some(("ids", table)) => portion.rows.push(decode_rows(layout, file, "", table)?),
+        Some(("waiting_ids", table)) => portion
+            .waiting
+            .push(decode_rows(layout, file, WAITING, table)?),
+        Some(("rows" | "seen" | "waiting_seen", _)) => {}
+        _ => bail!("no tensor of a part has such a name"),
     }
     Ok(())
 }
@@ -166,23 +181,28 @@ fn decode_run<'a>(layout: &Layout, place: &str, tensor: &TensorView<'a>) -> Resu
 
 fn decode_rows<'a>(
     layout: &Layout,
+    file: &SafeTensors<'a>,
+    prefix: &str,
     name: &str,
-    ids: &TensorView<'a>,
-    rows: &TensorView<'a>,
 ) -> Result<Rows<'a>> {
     let number = layout.tables.iter().position(|table| table.name == name);
     let number = number.with_context(|| format!("there is no table {name}"))?;
     let table = &layout.tables[number];
+    let tensor = |kind: &str| file.tensor(&format!("{prefix}{kind}/{name}"));
+    let ids = tensor("ids")?;
     let count = ids.shape().first().copied().unwrap_or_default();
-    Ok(Rows {
+    let mut rows = Rows {
         table: number,
-        ids: values(ids, Dtype::U64, &[count])?,
-        values: values(
-            rows,
-            Dtype::F32,
-            &[count, 1 + table.rule.slots(), table.dim],
-        )?,
-    })
+        ids: values(&ids, Dtype::U64, &[count])?,
+        ..Rows::default()
+    };
+    if prefix != WAITING {
+        rows.values = values(&tensor("rows")?, Dtype::F32, &[count, table.row_len()])?;
+    }
+    if let Ok(seen) = tensor("seen") {
+        rows.sightings = values(&seen, Dtype::U32, &[count, 2])?;
+    }
+    Ok(rows)
 }
 
 /// Copies only if the bytes are not aligned.

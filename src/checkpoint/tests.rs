@@ -12,7 +12,7 @@ use super::part::next_part_within;
 use super::*;
 use crate::model::Layout;
 use crate::protocol::Ledger;
-use crate::shard::testing::{Gradient, IDS, Shards, layout};
+use crate::shard::testing::{Gradient, IDS, Shards, counting_layout, layout};
 use crate::storage::{Local, Memory, Storage};
 
 fn in_memory() -> (Memory, ModelDir) {
@@ -93,10 +93,11 @@ proptest! {
         rows in 0..400_usize,
         writers in 1..6_usize,
         readers in 1..6_usize,
-        budget in 1000..300_000_usize,
+        budget in 1000..300_000_usize, counts: bool,
     ) {
         let (_, dir) = in_memory();
-        let (before, after) = (Shards::new(&layout(len), writers), Shards::new(&layout(len), readers));
+        let layout = if counts { counting_layout(len) } else { layout(len) };
+        let (before, after) = (Shards::new(&layout, writers), Shards::new(&layout, readers));
         (1..4).for_each(|t| before.train(t, rows));
         let written = write_parts(&dir, &before, name(1, 1), budget).unwrap();
         dir.commit(&written, 9).unwrap();
@@ -109,10 +110,12 @@ proptest! {
         let rewritten = save(&dir, &after, name(1, 2), 9).unwrap();
         prop_assert_eq!(dir.weights_sha256(&written).unwrap(), dir.weights_sha256(&rewritten).unwrap());
 
-        // The same rows again, so that their optimizer state shows.
-        before.train(3, rows);
-        after.train(3, rows);
-        prop_assert!(before.weights() == after.weights());
+        // The same rows again, so that their optimizer state, counts and ages show.
+        for t in [3, 1, 2, 3] {
+            before.train(t, rows);
+            after.train(t, rows);
+            prop_assert!(before.weights() == after.weights());
+        }
     }
 }
 
@@ -174,7 +177,7 @@ fn a_part_is_the_documented_safetensors_file() {
         file.tensor("ids/word").unwrap(),
         file.tensor("rows/word").unwrap(),
     );
-    assert_eq!((ids.dtype(), rows.shape()), (Dtype::U64, &[5, 2, 8][..]));
+    assert_eq!((ids.dtype(), rows.shape()), (Dtype::U64, &[5, 16][..]));
     let first = u64::from_le_bytes(ids.data()[..8].try_into().unwrap());
     let pulled = store.pull(&[&[], &[], &[first]], false);
     assert_eq!(
@@ -250,7 +253,7 @@ fn a_part_of_another_model_is_refused() {
         ),
         (
             |layout| layout.tables[2].dim = 4,
-            "[5, 2, 8] instead of F32 [5, 2, 4]",
+            "[5, 16] instead of F32 [5, 8]",
         ),
         (|layout| layout.tables.truncate(2), "there is no table word"),
     ];

@@ -18,7 +18,7 @@ pub use address::split_address;
 pub use args::ClusterArgs;
 pub use identity::{Identity, Role};
 pub use resolve::resolve;
-pub use resources::{cores, memory_bytes};
+pub use resources::{available_bytes, cores, memory_bytes};
 
 /// Looks up an environment variable. Tests pass their own.
 pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;

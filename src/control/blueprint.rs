@@ -60,6 +60,8 @@ pub struct Unit {
     pub batches: Vec<(Batch, Lookup)>,
     /// For each shard, the distinct ids of all the batches in each table.
     pub ids: Vec<Vec<Blob>>,
+    /// Beside `ids`, how often each occurs. Empty where sightings are not counted.
+    pub counts: Vec<Vec<Blob>>,
 }
 
 impl Unit {
@@ -82,10 +84,34 @@ impl Unit {
             Blob::new(ids)
         };
         let tables = 0..model.layout().tables.len();
-        let ids =
-            (0..kit.shards).map(|shard| tables.clone().map(|table| ids_of(shard, table)).collect());
+        let ids: Vec<Vec<_>> = (0..kit.shards)
+            .map(|shard| tables.clone().map(|table| ids_of(shard, table)).collect())
+            .collect();
+        let mut counts = vec![Vec::new(); kit.shards];
+        let is_counted = model.layout().counts_sightings();
+        for (table, spec) in model
+            .layout()
+            .tables
+            .iter()
+            .enumerate()
+            .filter(|_| is_counted)
+        {
+            let counted = lookups.iter().filter(|_| spec.retention.is_some());
+            let batches: Vec<_> = counted
+                .map(|lookup| (lookup, lookup.counts(table)))
+                .collect();
+            for (shard, counts) in counts.iter_mut().enumerate() {
+                counts.push(Blob::new(sightings(
+                    &batches,
+                    table,
+                    shard,
+                    ids[shard][table].values(),
+                )));
+            }
+        }
         Arc::new(Self {
-            ids: ids.collect(),
+            ids,
+            counts,
             batches: batches.into_iter().zip(lookups).collect(),
         })
     }
@@ -97,5 +123,22 @@ impl Unit {
     /// In the order of the pulled rows.
     pub fn ids_in(&self, table: usize) -> impl Iterator<Item = &u64> {
         self.ids.iter().flat_map(move |shard| shard[table].values())
+    }
+}
+
+/// Adds up the batches' counts of a shard's `ids`, which are sorted if there are several batches.
+fn sightings(batches: &[(&Lookup, Vec<u32>)], table: usize, shard: usize, ids: &[u64]) -> Vec<u32> {
+    match batches {
+        [] => Vec::new(),
+        [(lookup, counts)] => counts[lookup.range(table, shard)].to_vec(),
+        _ => {
+            let mut sums = vec![0; ids.len()];
+            for (lookup, counts) in batches {
+                for at in lookup.range(table, shard) {
+                    sums[ids.partition_point(|&id| id < lookup.ids[table][at])] += counts[at];
+                }
+            }
+            sums
+        }
     }
 }

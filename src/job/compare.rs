@@ -15,6 +15,7 @@ const FREE_ON_RESUME: &[&str] = &[
     "checkpoint",
     "evaluate",
     "log",
+    "tables",
     "timeouts",
     "data.train",
     "data.eval",

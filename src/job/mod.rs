@@ -18,6 +18,7 @@ mod properties;
 mod ranges;
 mod schedule;
 mod set;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod train;
@@ -45,6 +46,7 @@ pub use model::{HeadKind, HeadSpec, ModelSpec, Preset, RegressionLoss};
 pub use optimizer::{OptimizerKind, OptimizerSpec};
 pub use patterns::Patterns;
 pub use schedule::{ScheduleKind, ScheduleSpec};
+pub use tables::{TablesSpec, WhenFull};
 pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum, Wire};
 
 /// Room for large vocabularies, but not for a data file given by mistake.
@@ -65,6 +67,8 @@ pub struct Job {
     pub model: ModelSpec,
     #[serde(default)]
     pub optimizer: OptimizerSpec,
+    #[serde(default)]
+    pub tables: TablesSpec,
     #[serde(default)]
     pub freeze: FreezeSpec,
     #[serde(default)]
@@ -182,6 +186,7 @@ impl Job {
         }
         self.model.validate()?;
         self.optimizer.validate()?;
+        self.tables.validate()?;
         self.freeze.validate()?;
         self.evaluate.validate(self.has_data())?;
         ranges::validate(self)

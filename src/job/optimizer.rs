@@ -14,6 +14,8 @@ pub enum OptimizerKind {
     Momentum,
     Nesterov,
     Adagrad,
+    /// One accumulator for each row of a table. Plain Adagrad on dense variables.
+    RowwiseAdagrad,
     Rmsprop,
     Adam,
     Adamw,
@@ -188,7 +190,9 @@ impl OptimizerSpec {
         let own: &[&str] = match kind {
             OptimizerKind::Sgd => &[],
             OptimizerKind::Momentum | OptimizerKind::Nesterov => &["momentum"],
-            OptimizerKind::Adagrad => &["initial_accumulator", "epsilon"],
+            OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad => {
+                &["initial_accumulator", "epsilon"]
+            }
             OptimizerKind::Rmsprop => &[
                 "rho",
                 "momentum",
@@ -226,7 +230,10 @@ impl OptimizerSpec {
             (
                 "epsilon",
                 self.epsilon,
-                positive_if(kind != OptimizerKind::Adagrad),
+                positive_if(!matches!(
+                    kind,
+                    OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad
+                )),
             ),
             ("momentum", self.momentum, Range::Decay),
             ("rho", self.rho, Range::Decay),

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::{MemoryPolicy, Retention};
 use crate::job::InitSpec;
 use crate::kernels::{Rng, mix, unit};
 use crate::optim::Rule;
@@ -13,6 +14,7 @@ pub struct Layout {
     /// They lie in one flat vector, in this order: those with an optimizer, the moving averages, the frozen.
     pub variables: Vec<Variable>,
     pub tables: Vec<Table>,
+    pub memory: MemoryPolicy,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +33,8 @@ pub struct Table {
     pub dim: usize,
     pub init: Init,
     pub rule: Rule,
+    /// `None`: every id gets a row at once, and keeps it.
+    pub retention: Option<Retention>,
 }
 
 /// First values: a function of the seed and the position or id, so any shard can draw its own.

@@ -8,6 +8,7 @@ mod classes;
 mod clip;
 mod graph;
 mod groups;
+mod growth;
 mod head;
 mod layers;
 mod layout;
@@ -27,6 +28,7 @@ use crate::data::{Batch, Schema};
 use crate::job::{Job, Metric};
 use clip::Clipping;
 pub use graph::{Graph, Linear, Node, Op};
+pub use growth::{MemoryPolicy, Retention};
 pub use head::Head;
 pub use layout::{Init, Layout, Table, Variable, shard_of};
 pub use lookup::Lookup;
@@ -85,8 +87,10 @@ pub struct Model {
 
 impl Model {
     pub fn build(job: &Job, schema: &Schema) -> Result<Self> {
+        let mut graph = build::graph(job, schema)?;
+        graph.layout.set_growth(&job.tables)?;
         let model = Self {
-            graph: build::graph(job, schema)?,
+            graph,
             clipping: Clipping::new(&job.optimizer),
             has_groups: schema.has_groups,
         };

@@ -13,7 +13,7 @@ pub trait Formula<const SLOTS: usize>: Copy {
 }
 
 #[inline(always)]
-fn square(gradient: f32) -> f32 {
+pub fn square(gradient: f32) -> f32 {
     let gradient = flush(gradient, MIN_SQUARED_GRADIENT);
     gradient * gradient
 }
@@ -200,15 +200,22 @@ pub struct Penalized<F> {
     pub decay: f32,
 }
 
-impl<const SLOTS: usize, F: Formula<SLOTS>> Formula<SLOTS> for Penalized<F> {
+impl<F> Penalized<F> {
     #[inline(always)]
-    fn step(self, weight: f32, state: [f32; SLOTS], gradient: f32) -> (f32, [f32; SLOTS]) {
+    pub fn slope(&self, weight: f32, gradient: f32) -> f32 {
         let l1 = if weight == 0.0 {
             0.0
         } else {
             self.l1.copysign(weight)
         };
-        let gradient = gradient + l1 + self.twice_l2 * weight;
+        gradient + l1 + self.twice_l2 * weight
+    }
+}
+
+impl<const SLOTS: usize, F: Formula<SLOTS>> Formula<SLOTS> for Penalized<F> {
+    #[inline(always)]
+    fn step(self, weight: f32, state: [f32; SLOTS], gradient: f32) -> (f32, [f32; SLOTS]) {
+        let gradient = self.slope(weight, gradient);
         let (weight, state) = self
             .formula
             .step(weight - self.decay * weight, state, gradient);

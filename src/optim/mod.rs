@@ -6,6 +6,7 @@ mod schedule;
 mod update;
 
 pub use rule::{Method, Rule};
+pub use update::Update;
 
 #[cfg(test)]
 mod tests;

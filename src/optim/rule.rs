@@ -30,6 +30,8 @@ pub enum Method {
     Adagrad {
         initial_accumulator: f64,
         epsilon: f64,
+        /// A table's row has one accumulator.
+        rowwise: bool,
     },
     RmsProp {
         initial_accumulator: f64,
@@ -72,7 +74,8 @@ impl Method {
                 momentum: spec.momentum.unwrap_or(0.9),
                 nesterov: kind == OptimizerKind::Nesterov,
             },
-            OptimizerKind::Adagrad => Self::Adagrad {
+            kind @ (OptimizerKind::Adagrad | OptimizerKind::RowwiseAdagrad) => Self::Adagrad {
+                rowwise: kind == OptimizerKind::RowwiseAdagrad,
                 initial_accumulator: spec.initial_accumulator.unwrap_or(0.1),
                 epsilon: spec.epsilon.unwrap_or(0.0),
             },
@@ -159,6 +162,14 @@ impl Rule {
                 momentum, centered, ..
             } => 1 + usize::from(centered) + usize::from(momentum > 0.0),
             Method::Adam { .. } | Method::Ftrl { .. } => 2,
+        }
+    }
+
+    /// The floats of state in a table's row of `dim` weights.
+    pub fn row_state_len(&self, dim: usize) -> usize {
+        match self.method {
+            Method::Adagrad { rowwise: true, .. } => 1,
+            _ => dim * self.slots(),
         }
     }
 

@@ -202,15 +202,12 @@ fn slices_rows_and_single_weights_give_the_same_bits() {
             let with_state = |weights: &[f32]| [weights, &initial_state(&rule, dim)].concat();
             let mut rows: Vec<Vec<f32>> = start.chunks(dim).map(with_state).collect();
             for (step, gradient) in (1..).zip(gradients.chunks(LEN)) {
-                let pairs = rows
-                    .iter_mut()
-                    .map(|row| &mut row[..])
-                    .zip(gradient.chunks(dim));
                 if as_rows {
-                    rule.at_step(step).apply_rows(dim, pairs);
+                    rule.at_step(step)
+                        .apply_rows(dim, &mut rows, gradient.chunks(dim).enumerate());
                     continue;
                 }
-                for (row, gradient) in pairs {
+                for (row, gradient) in rows.iter_mut().zip(gradient.chunks(dim)) {
                     let (weights, state) = row.split_at_mut(dim);
                     rule.at_step(step).apply(weights, state, gradient);
                 }
@@ -410,4 +407,32 @@ fn ftrl_keeps_its_weights_when_the_rate_falls() {
         .scaled(0.0)
         .apply(&mut weights, &mut state, &[1.0]);
     assert!(learned > 0.04 && (weights[0] - learned).abs() < 1e-7);
+}
+
+#[test]
+fn rowwise_adagrad_accumulates_the_mean_square_of_a_row() {
+    const DIM: usize = 11;
+    let rule =
+        rule(json!({"type": "rowwise_adagrad", "learning_rate": 0.3, "epsilon": 0.01, "l2": 0.1}));
+    assert_eq!((rule.slots(), rule.row_state_len(DIM)), (1, 1));
+    let mut rng = Rng::new(1);
+    let mut rows = [[&[0.5; DIM][..], &[rule.initial_slot(0)]].concat()];
+    let (mut weights, mut squares) = ([0.5_f64; DIM], 0.1);
+    for step in 1..=20 {
+        let gradient = [(); DIM].map(|()| rng.unit() - 0.5);
+        rule.at_step(step)
+            .apply_rows(DIM, &mut rows, [(0, &gradient[..])].into_iter());
+        let slopes: [f64; DIM] =
+            std::array::from_fn(|at| f64::from(gradient[at]) + 0.2 * weights[at]);
+        squares += slopes.iter().map(|slope| slope * slope).sum::<f64>() / DIM as f64;
+        for (weight, slope) in weights.iter_mut().zip(slopes) {
+            *weight -= 0.3 * slope / (squares + 0.01).sqrt();
+        }
+    }
+    for (found, expected) in rows[0].iter().zip(weights.into_iter().chain([squares])) {
+        assert!(
+            (f64::from(*found) - expected).abs() < 1e-5,
+            "{found} instead of {expected}"
+        );
+    }
 }

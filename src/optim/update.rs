@@ -1,9 +1,11 @@
 //! An optimizer at one step, and the two fused loops that apply its formula.
 
 use std::array;
+use std::ops::IndexMut;
 
 use super::formula::{
     Adagrad, Adam, AnyPowerFtrl, Formula, Ftrl, Momentum, MovingAverage, Penalized, RmsProp, Sgd,
+    square,
 };
 use super::rule::{Method, Penalties};
 use crate::kernels::vectorized;
@@ -39,13 +41,42 @@ impl Update {
         });
     }
 
-    /// Each item is a row (`dim` weights, then each slot in turn) and its gradient.
-    pub fn apply_rows<'a, 'b>(
+    /// Each gradient names its place in `rows`. A row is `dim` weights, then each slot in turn.
+    pub fn apply_rows<'a>(
         &self,
         dim: usize,
-        rows: impl Iterator<Item = (&'a mut [f32], &'b [f32])>,
+        rows: &mut impl IndexMut<usize, Output: AsMut<[f32]>>,
+        gradients: impl Iterator<Item = (usize, &'a [f32])>,
     ) {
-        self.run(Rows { dim, rows });
+        let Method::Adagrad {
+            rowwise: true,
+            epsilon,
+            ..
+        } = self.method
+        else {
+            return self.run(Rows {
+                dim,
+                rows,
+                gradients,
+            });
+        };
+        let (rate, epsilon) = (self.rate, epsilon as f32);
+        let mut descent = self.with_penalties(Sgd { rate });
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, gradient) in gradients {
+                    let (weights, squares) = rows[row].as_mut().split_at_mut(dim);
+                    let mut sum = 0.0;
+                    for (&weight, &gradient) in weights.iter().zip(gradient) {
+                        sum += square(descent.slope(weight, gradient));
+                    }
+                    squares[0] += sum / dim as f32;
+                    descent.formula.rate = rate / (squares[0] + epsilon).sqrt();
+                    update_row(descent, weights, &mut [], gradient);
+                }
+            },
+        );
     }
 
     fn run(&self, target: impl Target) {
@@ -127,13 +158,16 @@ impl Update {
         if self.penalties == Penalties::default() {
             return fused(target, formula);
         }
-        let penalized = Penalized {
+        fused(target, self.with_penalties(formula));
+    }
+
+    fn with_penalties<F>(&self, formula: F) -> Penalized<F> {
+        Penalized {
             formula,
             l1: self.penalties.l1 as f32,
             twice_l2: 2.0 * self.penalties.l2 as f32,
             decay: self.rate * self.penalties.weight_decay as f32,
-        };
-        fused(target, penalized);
+        }
     }
 }
 
@@ -172,27 +206,43 @@ impl Target for Slice<'_> {
     }
 }
 
-struct Rows<I> {
+struct Rows<'a, R, I> {
     dim: usize,
-    rows: I,
+    rows: &'a mut R,
+    gradients: I,
 }
 
-impl<'a, 'b, I: Iterator<Item = (&'a mut [f32], &'b [f32])>> Target for Rows<I> {
+impl<'a, R, I> Target for Rows<'_, R, I>
+where
+    R: IndexMut<usize, Output: AsMut<[f32]>>,
+    I: Iterator<Item = (usize, &'a [f32])>,
+{
     #[inline(always)]
     fn update<const SLOTS: usize>(self, formula: impl Formula<SLOTS>) {
         let dim = self.dim;
-        for (row, gradient) in self.rows {
+        for (row, gradient) in self.gradients {
+            let row = self.rows[row].as_mut();
             assert!(gradient.len() == dim && row.len() == (1 + SLOTS) * dim);
             let (weights, state) = row.split_at_mut(dim);
-            let mut slots: [&mut [f32]; SLOTS] = split_slots(state, dim);
-            // Rows are too short for the compiler's own vector loop to start.
-            for block in 0..dim / BLOCK {
-                update_block::<SLOTS, BLOCK>(formula, weights, &mut slots, gradient, block * BLOCK);
-            }
-            for at in dim - dim % BLOCK..dim {
-                update_block::<SLOTS, 1>(formula, weights, &mut slots, gradient, at);
-            }
+            update_row(formula, weights, &mut split_slots(state, dim), gradient);
         }
+    }
+}
+
+/// Rows are too short for the compiler's own vector loop to start.
+#[inline(always)]
+fn update_row<const SLOTS: usize>(
+    formula: impl Formula<SLOTS>,
+    weights: &mut [f32],
+    slots: &mut [&mut [f32]; SLOTS],
+    gradient: &[f32],
+) {
+    let dim = weights.len();
+    for block in 0..dim / BLOCK {
+        update_block::<SLOTS, BLOCK>(formula, weights, slots, gradient, block * BLOCK);
+    }
+    for at in dim - dim % BLOCK..dim {
+        update_block::<SLOTS, 1>(formula, weights, slots, gradient, at);
     }
 }
 

@@ -77,6 +77,8 @@ pub struct Status {
     pub settled: bool,
     /// Its process got SIGTERM.
     pub leaving: bool,
+    /// Its tables have filled its memory budget, in words for the user. It takes no new step.
+    pub full: Option<String>,
     pub served: Served,
     pub hooks: Value,
 }

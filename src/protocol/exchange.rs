@@ -46,7 +46,8 @@ pub struct Push {
     pub step: u64,
     pub lane: u32,
     pub rows: u32,
-    /// The shard's dense slice, then ids and rows for each table. Empty if `rows` is zero.
+    /// The shard's dense slice, then ids and rows for each table. If any table counts sightings,
+    /// each table's counts follow. Empty if `rows` is zero.
     pub gradients: Tensors,
 }
 

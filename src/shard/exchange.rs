@@ -13,9 +13,6 @@ use crate::cluster::memory_bytes;
 use crate::job::Mode;
 use crate::protocol::{Answer, Era, Ledger, LinkId, Load, Message, Push, Reply, Request, Tensors};
 
-/// Pushes wait while a save has had to copy more than this.
-const MAX_COPIED_BYTES: usize = 512 << 20;
-
 pub struct Exchange {
     pub era: Era,
     pub store: Arc<Store>,
@@ -75,7 +72,7 @@ impl Exchange {
             return out.push(reply(link, request.id, Answer::WrongEra));
         }
         if let Some(push) = &mut request.push {
-            update::widen(push, request.wire);
+            update::widen(push, request.wire, &self.store);
         }
         if let Err(error) = self.check(&request) {
             return out.push(reply(
@@ -110,7 +107,8 @@ impl Exchange {
             );
             ensure!(push.step < u64::MAX, "no step {}", push.step);
             if push.rows > 0 {
-                self.store.check(&update::contribution(push, 1.0))?;
+                self.store
+                    .check(&update::contribution(push, 1.0, &self.store))?;
             }
         }
         if let Some(pull) = &request.pull {
@@ -150,8 +148,13 @@ impl Exchange {
     }
 
     fn admits(&self, step: u64) -> bool {
-        self.admit.as_ref().is_none_or(|admit| admit.contains(step))
-            && self.store.copied_bytes() <= MAX_COPIED_BYTES
+        let budget = self.store.budget();
+        // A full shard still takes what the leader's last cut needs.
+        let is_wanted = self
+            .admit
+            .as_ref()
+            .map_or(!budget.is_full(), |admit| admit.contains(step));
+        is_wanted && !budget.has_copied_too_much()
     }
 
     /// Serves whatever no longer has to wait.

@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::exchange::{Exchange, reply};
 use super::transfer::{Disk, Loading, PartProgress, Saving};
-use super::{Serve, Store};
+use super::{Budget, Serve, Store};
 use crate::model::Layout;
 use crate::protocol::{
     Answer, Code, Command, Era, Hello, LinkId, Load, Message, Name, Notice, Outcome, Part, Purpose,
@@ -502,6 +502,10 @@ impl Shard {
                 .unwrap_or_default(),
             settled: exchange.is_some_and(Exchange::is_settled),
             leaving: self.leaving,
+            full: exchange
+                .map(|exchange| exchange.store.budget())
+                .filter(|budget| budget.is_full())
+                .map(Budget::complaint),
             served: Default::default(),
             hooks: self.hooks.clone(),
         }

@@ -13,4 +13,6 @@ use update::Serve;
 
 #[cfg(test)]
 pub use store::testing;
-pub use store::{Contribution, Portion, Rows, Run, Store, dense_range};
+pub use store::{
+    Budget, Contribution, Portion, Rows, Run, Store, bytes_per_row, dense_bytes, dense_range,
+};

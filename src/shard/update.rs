@@ -45,7 +45,7 @@ impl Serve {
             let rows: u64 = pushes.iter().map(|push| u64::from(push.rows)).sum();
             let lanes = pushes.iter().filter(|push| push.rows > 0);
             let parts: Vec<_> = lanes
-                .map(|push| contribution(push, push.rows as f32 / rows as f32))
+                .map(|push| contribution(push, push.rows as f32 / rows as f32, &self.store))
                 .collect();
             if !parts.is_empty() {
                 self.store.apply(*number, *rate_factor, &parts);
@@ -95,12 +95,13 @@ pub fn gather(store: &Store, pull: &Pull, wire: Wire) -> Tensors {
     Tensors(weights)
 }
 
-/// Turns a push's gradients, but not its ids, into `f32`.
-pub fn widen(push: &mut Push, wire: Wire) {
+/// Turns a push's gradients, but not its ids and counts, into `f32`.
+pub fn widen(push: &mut Push, wire: Wire, store: &Store) {
     for blob in push
         .gradients
         .0
         .iter_mut()
+        .take(before_counts(store))
         .step_by(2)
         .filter(|_| wire != Wire::F32)
     {
@@ -117,12 +118,20 @@ pub fn id_lists<'a>(ids: &'a Tensors, store: &Store) -> impl Iterator<Item = Vec
         .map(|batch| batch.iter().map(Blob::values).collect())
 }
 
-pub fn contribution(push: &Push, weight: f32) -> Contribution<'_> {
-    let mut blobs = push.gradients.0.iter();
+/// How many of a push's tensors precede its counts.
+fn before_counts(store: &Store) -> usize {
+    1 + 2 * store.layout().tables.len()
+}
+
+pub fn contribution<'a>(push: &'a Push, weight: f32, store: &Store) -> Contribution<'a> {
+    let all = &push.gradients.0;
+    let (gradients, counts) = all.split_at(before_counts(store).min(all.len()));
+    let mut blobs = gradients.iter();
     Contribution {
         weight,
         dense: blobs.next().map(Blob::values).unwrap_or_default(),
         ids: blobs.clone().step_by(2).map(Blob::values).collect(),
         rows: blobs.skip(1).step_by(2).map(Blob::values).collect(),
+        counts: counts.iter().map(Blob::values).collect(),
     }
 }

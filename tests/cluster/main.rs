@@ -16,3 +16,4 @@ mod roles;
 mod security;
 mod showcase;
 mod strays;
+mod tables;

@@ -4,12 +4,12 @@ use indicatif::{BinaryBytes, HumanCount};
 
 use crate::data::{InputKind, Schema};
 use crate::model::{Model, Op};
+use crate::shard::bytes_per_row;
 
 const FLOAT_BYTES: u64 = 4;
-/// A table row's id and its slot in the index.
-const ROW_OVERHEAD_BYTES: u64 = 24;
 
-/// A table has a row for each id that training meets: at most one for each of the `train_rows`.
+/// A table has a row for each id that training meets. Each feature is taken to bring a new one in
+/// each of the `train_rows`, which lists can exceed.
 pub fn describe(model: &Model, schema: &Schema, train_rows: u64, shards: usize) -> Vec<String> {
     let (graph, layout) = (model.graph(), model.layout());
     let width = layout
@@ -31,18 +31,24 @@ pub fn describe(model: &Model, schema: &Schema, train_rows: u64, shards: usize) 
         bytes += FLOAT_BYTES * (variable.len() * (1 + variable.rule.slots())) as u64;
         lines.push(line(&variable.name, format!("{:?}", variable.shape)));
     }
-    for node in &graph.nodes {
-        let Op::Embedding { table, feature, .. } = node.op else {
-            continue;
-        };
-        let table = &layout.tables[table];
-        let rows = match schema.inputs[feature].kind {
-            InputKind::Categorical { size: Some(size) } => size.min(train_rows),
-            _ => train_rows,
-        };
+    for (number, table) in layout.tables.iter().enumerate() {
+        let (mut met, mut most) = (0, 0);
+        for node in &graph.nodes {
+            if let Op::Embedding { table, feature, .. } = node.op
+                && table == number
+            {
+                met += train_rows;
+                most = match schema.inputs[feature].kind {
+                    InputKind::Categorical {
+                        size: Some(size), ..
+                    } => size.max(most),
+                    _ => u64::MAX,
+                };
+            }
+        }
+        let rows = met.min(most);
         table_parameters += rows * table.dim as u64;
-        bytes += rows
-            * (FLOAT_BYTES * (table.dim * (1 + table.rule.slots())) as u64 + ROW_OVERHEAD_BYTES);
+        bytes += rows * bytes_per_row(table) as u64;
         lines.push(line(
             &table.name,
             format!("[at most {rows}, {}]", table.dim),

@@ -103,6 +103,7 @@ impl Trial {
                     dense: &gradients.dense,
                     ids: slices(&lookup.ids),
                     rows: slices(&gradients.rows),
+                    counts: Vec::new(),
                 };
                 store.apply(step, 1.0, &[gradient]);
             }

@@ -39,6 +39,7 @@ impl Saved {
             dense: &[-1.0],
             ids: vec![&[7, 2]],
             rows: vec![&[-2.0, -4.0]],
+            counts: Vec::new(),
         };
         saved.save(&job.to_string(), step);
         saved

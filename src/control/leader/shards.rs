@@ -159,6 +159,17 @@ impl Shards {
         status.as_ref().is_some_and(|status| status.leaving) && !std::mem::replace(released, true)
     }
 
+    /// What the first shard says whose memory is full.
+    pub fn full(&self) -> Option<String> {
+        (0..self.count()).find_map(|shard| {
+            Some(format!(
+                "{}: {}",
+                self.peers[shard],
+                self.status(shard)?.full.as_ref()?
+            ))
+        })
+    }
+
     pub fn is_any_leaving(&self) -> bool {
         (0..self.count()).any(|shard| self.status(shard).is_some_and(|status| status.leaving))
     }

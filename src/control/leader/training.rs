@@ -133,6 +133,7 @@ impl Leader {
             || self.blueprint().job.evaluate.keep_best || self.done.covers(0..self.save_step);
         self.stopping.is_some()
             || self.must_reload
+            || self.shards.full().is_some()
             || self.shards.is_any_leaving()
             || self.is_over_training()
             || (self.is_evaluation_due() && is_saved_too())
@@ -172,6 +173,9 @@ impl Leader {
             self.end_stopped(links);
         } else if self.must_reload {
             self.reload(links);
+        } else if let Some(why) = self.shards.full().filter(|_| !self.is_over_training()) {
+            let message = format!("{why}. The job is saved at step {step}, and resumes from there");
+            self.fail(Outcome::new(Code::Failed, message), links);
         } else if is_whole
             && self.is_over_training()
             && (is_evaluated || blueprint.plan.eval_batches() == 0)

@@ -112,6 +112,7 @@ impl Builder<'_> {
             dim,
             init,
             rule,
+            retention: None,
         });
         Ok(self.graph.layout.tables.len() - 1)
     }

@@ -277,7 +277,7 @@ fn compute(kit: &Kit, unit: &Unit, pulled: &Pulled, step: u64, lane: u32) -> Res
     })
 }
 
-/// For each shard: its slice of the dense gradient, then its ids and rows of each table.
+/// For each shard: its slice of the dense gradient, then its ids and rows of each table, then any counts.
 fn split(kit: &Kit, unit: &Unit, gradients: Gradients) -> Vec<Tensors> {
     let (layout, wire) = (kit.blueprint.model.layout(), kit.blueprint.job.train.wire);
     let trained = gradients.dense.len();
@@ -301,6 +301,9 @@ fn split(kit: &Kit, unit: &Unit, gradients: Gradients) -> Vec<Tensors> {
             tensors.0.extend([ids, rows.floats(start..end, wire)]);
             start = end;
         }
+    }
+    for (tensors, counts) in shards.iter_mut().zip(&unit.counts) {
+        tensors.0.extend_from_slice(counts);
     }
     shards
 }

@@ -6,14 +6,17 @@ use anyhow::{Result, ensure};
 
 use super::Host;
 use crate::checkpoint::{self, Damaged, ModelDir};
-use crate::cluster::memory_bytes;
+use crate::cluster::{available_bytes, memory_bytes};
 use crate::model::Layout;
-use crate::shard::{Disk, Done, PartProgress, Store, Task, dense_range};
+use crate::shard::{Disk, Done, PartProgress, Store, Task, dense_bytes};
 
 impl Host {
     pub(super) fn for_shard(&self, task: Task) -> Done {
         match task {
-            Task::Serve(serve) => serve.run(),
+            Task::Serve(serve) => {
+                serve.store.budget().adapt(available_bytes);
+                serve.run()
+            }
             Task::Initialise {
                 era,
                 layout,
@@ -42,6 +45,7 @@ impl Host {
                         (None, Some(model_dir)) => model_dir.read_part(&part)?,
                         (None, None) => return Ok(PartProgress::Wanted(part)),
                     };
+                    store.budget().adapt(available_bytes);
                     checkpoint::load_part(&store, &part, &bytes)?;
                     Ok(PartProgress::Finished(part))
                 });
@@ -75,14 +79,13 @@ impl Host {
 }
 
 fn check_room(layout: &Layout, index: usize, count: usize) -> Result<()> {
-    let held = dense_range(layout.dense_len(), index, count);
-    let floats = layout.variables.iter().map(|variable| {
-        let all = variable.range();
-        let here = all.start.max(held.start)..all.end.min(held.end);
-        // The weights, their optimizer state, a gradient and a copy being pulled.
-        here.len() * (variable.rule.slots() + 3)
-    });
-    let needed = (floats.sum::<usize>() * size_of::<f32>()) as u64;
+    let needed = dense_bytes(layout, index, count) as u64;
+    let given = layout.memory.megabytes.unwrap_or(u64::MAX);
+    ensure!(
+        needed / 1_000_000 <= given,
+        "shard {index} of {count} needs {} MB for its dense weights, but tables.memory_mb is {given}; raise it or add ps",
+        needed / 1_000_000
+    );
     ensure!(
         needed <= memory_bytes(),
         "shard {index} of {count} needs {} MB of memory but its process has {} MB; add memory or \

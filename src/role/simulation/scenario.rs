@@ -135,6 +135,8 @@ const ASYNC_VARIANTS: &[&[&str]] = &[
     &[],
     &[],
     &["train.max_staleness=0"],
+    // A sighting that is lost or counted twice shows as a wrong number of visits.
+    &["tables.admit_after=2"],
     &["train.max_staleness=2", "evaluate.every_steps=25"],
     &["train.local_steps=3", "train.window=sum", "train.wire=bf16"],
 ];
@@ -143,6 +145,12 @@ const SYNC_VARIANTS: &[&[&str]] = &[
     &[],
     &["train.backups=false"],
     &["train.local_steps=2", "train.wire=bf16"],
+    &["tables.admit_after=2", "tables.expire_after_steps=12"],
+    &[
+        "tables.expire_after_steps=3",
+        "train.local_steps=2",
+        "optimizer.type=rowwise_adagrad",
+    ],
     // Gains this large never come, so every decision is taken.
     &[
         "evaluate.every_steps=4",
@@ -255,7 +263,7 @@ impl Scenario {
                 .context("no checkpoint")?;
             let visits = weights.pull(0, &(0..ROWS).collect::<Vec<_>>())?;
             ensure!(
-                visits == [EPOCHS as f32; ROWS as usize],
+                visits == [(EPOCHS + 1 - u64::from(job.tables.admit_after)) as f32; ROWS as usize],
                 "rows were visited {visits:?} times"
             );
         }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use parking_lot::RwLock;
 
 use super::Contribution;
-use super::snapshot::{CopiedBytes, Run};
+use super::budget::Budget;
+use super::snapshot::Run;
 use crate::kernels;
 use crate::model::{Layout, Variable};
 
@@ -99,7 +100,7 @@ impl Dense {
         t: u64,
         rate_factor: f32,
         parts: &[&Contribution],
-        copied: &CopiedBytes,
+        budget: &Budget,
     ) {
         let trained = &self.stripes[..self
             .stripes
@@ -118,7 +119,7 @@ impl Dense {
             let gradient = weighted_sum(parts, &stripe.in_shard, &mut sum);
             let mut cells = stripe.cells.write();
             if let Frozen::Unchanged = cells.frozen {
-                copied.add(&cells.values);
+                budget.add_copy(size_of_val(&*cells.values));
                 cells.frozen = Frozen::Copied(cells.values.clone());
             }
             let (weights, state) = cells.values.split_at_mut(gradient.len());
@@ -168,22 +169,22 @@ impl Stripe {
         self.start + self.in_shard.len()
     }
 
-    pub fn set_frozen(&self, frozen: bool, copied: &CopiedBytes) {
+    pub fn set_frozen(&self, frozen: bool, budget: &Budget) {
         let next = if frozen {
             Frozen::Unchanged
         } else {
             Frozen::NotNeeded
         };
         if let Frozen::Copied(copy) = std::mem::replace(&mut self.cells.write().frozen, next) {
-            copied.remove(&copy);
+            budget.remove_copy(size_of_val(&*copy));
         }
     }
 
     /// The stripe as it was frozen. Later writes copy nothing.
-    pub fn drain(&self, copied: &CopiedBytes) -> Run<'static> {
+    pub fn drain(&self, budget: &Budget) -> Run<'static> {
         let mut cells = self.cells.write();
         let values = if let Frozen::Copied(copy) = std::mem::take(&mut cells.frozen) {
-            copied.remove(&copy);
+            budget.remove_copy(size_of_val(&*copy));
             copy
         } else {
             cells.values.clone()

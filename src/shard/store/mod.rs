@@ -1,6 +1,12 @@
 //! One shard's weights and optimizer state, in separately locked stripes.
 
+mod budget;
 mod dense;
+#[cfg(test)]
+mod growth_tests;
+mod index;
+mod merge;
+mod shelf;
 mod slabs;
 mod snapshot;
 mod table;
@@ -11,19 +17,35 @@ mod tests;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 
+use crate::kernels;
 use crate::model::{Layout, shard_of};
+pub use budget::Budget;
 use dense::Dense;
-use snapshot::{CopiedBytes, Cursor};
+use merge::RowGradients;
+use snapshot::Cursor;
 pub use snapshot::{Portion, Rows, Run};
-use table::{RowGradients, SparseTable};
+use table::SparseTable;
+pub use table::bytes_per_row;
 
 /// The part of the flat dense vector that shard `index` of `count` holds.
 pub fn dense_range(dense_len: usize, index: usize, count: usize) -> Range<usize> {
     dense_len * index / count..dense_len * (index + 1) / count
+}
+
+/// The memory for a shard's dense weights, their optimizer state, a gradient and a copy being pulled.
+pub fn dense_bytes(layout: &Layout, index: usize, count: usize) -> usize {
+    let held = dense_range(layout.dense_len(), index, count);
+    let floats = layout.variables.iter().map(|variable| {
+        let all = variable.range();
+        let here = all.start.max(held.start)..all.end.min(held.end);
+        here.len() * (variable.rule.slots() + 3)
+    });
+    floats.sum::<usize>() * size_of::<f32>()
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,9 +61,11 @@ pub struct Contribution<'a> {
     /// The batch's share of the step. At zero the slices are not read.
     pub weight: f32,
     pub dense: &'a [f32],
-    /// Per table, as is `rows`.
+    /// Per table, as are `rows` and `counts`. A table's ids are distinct.
     pub ids: Vec<&'a [u64]>,
     pub rows: Vec<&'a [f32]>,
+    /// How often each id occurred. Where there are none, each did once.
+    pub counts: Vec<&'a [u32]>,
 }
 
 pub struct Store {
@@ -51,7 +75,9 @@ pub struct Store {
     dense: Dense,
     tables: Vec<SparseTable>,
     snapshot: Mutex<Option<Cursor>>,
-    copied: CopiedBytes,
+    budget: Budget,
+    /// The steps applied since this store was made, by which ids age. It wraps.
+    steps: AtomicU32,
 }
 
 impl Store {
@@ -62,7 +88,8 @@ impl Store {
             dense: Dense::new(&layout, dense_range(layout.dense_len(), index, count)),
             tables: layout.tables.iter().map(SparseTable::new).collect(),
             snapshot: Mutex::default(),
-            copied: CopiedBytes::default(),
+            budget: Budget::new(layout.memory, dense_bytes(&layout, index, count)),
+            steps: AtomicU32::new(0),
             layout,
             index,
             count,
@@ -77,23 +104,42 @@ impl Store {
         self.index
     }
 
-    /// The ids whose rows have been trained, ascending.
-    #[cfg(test)]
-    pub fn stored_ids(&self, table: usize) -> Vec<u64> {
-        self.tables[table].stored_ids()
+    pub fn budget(&self) -> &Budget {
+        &self.budget
+    }
+
+    fn steps(&self) -> u32 {
+        self.steps.load(Relaxed)
     }
 
     /// Reads the rows of `ids`, given per table, and the dense weights if asked.
     pub fn pull(&self, ids: &[&[u64]], dense: bool) -> Pulled {
-        let tables = self.tables.iter().zip(ids);
+        let (mut rows, steps) = (
+            vec![Vec::new(); ids.len().min(self.tables.len())],
+            self.steps(),
+        );
+        let tables = self.tables.iter().zip(ids).zip(&mut rows);
+        kernels::share(self.work(ids), tables, |((table, ids), rows)| {
+            *rows = table.pull(ids, steps)
+        });
         Pulled {
             dense: if dense {
                 self.dense.pull(0..self.dense.len())
             } else {
                 Vec::new()
             },
-            rows: tables.map(|(table, ids)| table.pull(ids)).collect(),
+            rows,
         }
+    }
+
+    /// The weights that these ids touch.
+    fn work(&self, ids: &[&[u64]]) -> usize {
+        self.layout
+            .tables
+            .iter()
+            .zip(ids)
+            .map(|(table, ids)| table.dim * ids.len())
+            .sum()
     }
 
     pub fn trained_weights(&self) -> Vec<f32> {
@@ -112,17 +158,22 @@ impl Store {
             return;
         }
         self.dense
-            .apply(&self.layout, t, rate_factor, &parts, &self.copied);
-        let mut gradients = Vec::new();
-        for (number, table) in self.tables.iter().enumerate() {
-            gradients.clear();
-            gradients.extend(parts.iter().map(|part| RowGradients {
+            .apply(&self.layout, t, rate_factor, &parts, &self.budget);
+        let steps = self.steps.fetch_add(1, Relaxed);
+        let work = parts.iter().map(|part| self.work(&part.ids)).sum();
+        kernels::share(work, self.tables.iter().enumerate(), |(number, table)| {
+            let gradients = parts.iter().map(|part| RowGradients {
                 weight: part.weight,
                 ids: part.ids[number],
+                counts: part.counts.get(number).copied().unwrap_or_default(),
                 values: part.rows[number],
-            }));
-            table.apply(t, rate_factor, &gradients, &self.copied);
-        }
+            });
+            let update = self.layout.tables[number]
+                .rule
+                .at_step(t)
+                .scaled(rate_factor);
+            table.apply(update, steps, &Vec::from_iter(gradients), &self.budget);
+        });
     }
 
     pub fn check(&self, part: &Contribution) -> Result<()> {
@@ -150,6 +201,15 @@ impl Store {
             part.rows.len(),
             tables.len()
         );
+        for ((table, ids), counts) in tables.iter().zip(&part.ids).zip(&part.counts) {
+            ensure!(
+                counts.is_empty() || counts.len() == ids.len(),
+                "a gradient has {} counts for {} ids of table {}",
+                counts.len(),
+                ids.len(),
+                table.name
+            );
+        }
         for ((table, ids), rows) in tables.iter().zip(&part.ids).zip(&part.rows) {
             ensure!(
                 rows.len() == ids.len() * table.dim,

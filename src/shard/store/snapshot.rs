@@ -1,7 +1,6 @@
 //! Reading a store as it was at one moment while training goes on, and loading what was read.
 
 use std::borrow::Cow;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
 
@@ -24,19 +23,17 @@ pub struct Run<'a> {
 pub struct Rows<'a> {
     pub table: usize,
     pub ids: Cow<'a, [u64]>,
-    /// For each id its weights, then each slot of optimizer state.
+    /// For each id its weights, then its optimizer state. Empty for waiting ids.
     pub values: Cow<'a, [f32]>,
+    /// For each id how often it has occurred, and how many steps ago last. Empty if the table does not count.
+    pub sightings: Cow<'a, [[u32; 2]]>,
 }
 
 impl Rows<'_> {
     /// Each id with its weights, without optimizer state.
     pub fn weights(&self, layout: &Layout) -> impl Iterator<Item = (u64, &[f32])> {
         let table = &layout.tables[self.table];
-        let (dim, rows) = (
-            table.dim,
-            self.values
-                .chunks_exact(table.dim * (1 + table.rule.slots())),
-        );
+        let (dim, rows) = (table.dim, self.values.chunks_exact(table.row_len()));
         self.ids
             .iter()
             .zip(rows)
@@ -50,6 +47,8 @@ pub struct Portion<'a> {
     /// In the order of the flat vector.
     pub runs: Vec<Run<'a>>,
     pub rows: Vec<Rows<'a>>,
+    /// Ids that are counted but not yet admitted.
+    pub waiting: Vec<Rows<'a>>,
 }
 
 /// How far a snapshot has been read, and for whom.
@@ -58,20 +57,8 @@ pub(super) struct Cursor {
     reader: Option<Name>,
     portions: u32,
     dense_stripes: usize,
-}
-
-/// The memory spent on keeping old values for the snapshot.
-#[derive(Default)]
-pub(super) struct CopiedBytes(AtomicUsize);
-
-impl CopiedBytes {
-    pub fn add(&self, copy: &[f32]) {
-        self.0.fetch_add(size_of_val(copy), Relaxed);
-    }
-
-    pub fn remove(&self, copy: &[f32]) {
-        self.0.fetch_sub(size_of_val(copy), Relaxed);
-    }
+    /// The store's steps when it was frozen.
+    steps: u32,
 }
 
 impl Store {
@@ -84,22 +71,21 @@ impl Store {
         self.set_frozen(false);
     }
 
-    pub fn copied_bytes(&self) -> usize {
-        self.copied.0.load(Relaxed)
-    }
-
     fn set_frozen(&self, frozen: bool) {
         let mut snapshot = self.snapshot.lock();
-        *snapshot = frozen.then(Cursor::default);
+        *snapshot = frozen.then(|| Cursor {
+            steps: self.steps(),
+            ..Cursor::default()
+        });
         for stripe in self.dense.stripes() {
-            stripe.set_frozen(frozen, &self.copied);
+            stripe.set_frozen(frozen, &self.budget);
         }
         for table in &self.tables {
-            table.set_frozen(frozen, &self.copied);
+            table.set_frozen(frozen, &self.budget);
         }
     }
 
-    /// Takes portion `number` of the snapshot, which passes `budget` bytes by less than one
+    /// Takes portion `number` of the snapshot, which passes `room` bytes by less than one
     /// stripe or row. Gives `None` after the last.
     ///
     /// A snapshot has one reader, who counts from 0. So a reader whose snapshot was dropped or
@@ -108,7 +94,7 @@ impl Store {
         &self,
         reader: Name,
         number: u32,
-        mut budget: usize,
+        mut room: usize,
     ) -> Result<Option<Portion<'static>>> {
         let mut snapshot = self.snapshot.lock();
         let cursor = match &mut *snapshot {
@@ -125,25 +111,26 @@ impl Store {
 
         let mut portion = Portion::default();
         for stripe in &self.dense.stripes()[cursor.dense_stripes..] {
-            if budget == 0 {
+            if room == 0 {
                 break;
             }
-            let run = stripe.drain(&self.copied);
-            budget = budget.saturating_sub(size_of_val(&*run.values));
+            let run = stripe.drain(&self.budget);
+            room = room.saturating_sub(size_of_val(&*run.values));
             portion.runs.push(run);
             cursor.dense_stripes += 1;
         }
         for (table, source) in self.tables.iter().enumerate() {
-            let mut rows = Rows {
+            let mut both = [(); 2].map(|()| Rows {
                 table,
                 ..Rows::default()
-            };
-            source.drain(&mut rows, &mut budget, &self.copied);
-            if !rows.ids.is_empty() {
-                portion.rows.push(rows);
-            }
+            });
+            source.drain(&mut both, &mut room, cursor.steps, &self.budget);
+            let [admitted, waiting] =
+                both.map(|rows| Some(rows).filter(|rows| !rows.ids.is_empty()));
+            portion.rows.extend(admitted);
+            portion.waiting.extend(waiting);
         }
-        if portion.runs.is_empty() && portion.rows.is_empty() {
+        if portion == Portion::default() {
             return Ok(None);
         }
         cursor.portions += 1;
@@ -156,11 +143,8 @@ impl Store {
         for run in &portion.runs {
             self.dense.load(run);
         }
-        for rows in &portion.rows {
-            let spec = &self.layout.tables[rows.table];
-            let values = rows.values.chunks_exact(spec.dim * (1 + spec.rule.slots()));
-            let saved = rows.ids.iter().copied().zip(values);
-            self.tables[rows.table].load(saved.filter(|&(id, _)| self.owns(id)));
+        for rows in portion.rows.iter().chain(&portion.waiting) {
+            self.tables[rows.table].load(rows, |id| self.owns(id), self.steps(), &self.budget);
         }
     }
 }

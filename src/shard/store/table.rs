@@ -1,273 +1,343 @@
-//! A map from 64-bit ids to rows. A row is stored from its first update on.
+//! A map from 64-bit ids to rows. An id has a row from its admission until it expires or is evicted.
+//!
+//! Expiry is decided by comparing steps whenever a row is met. Sweeping only takes the memory back,
+//! so no result depends on when it happens, or on how the ids are sharded.
 
-use std::ops::Range;
-
-use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use super::slabs::Slabs;
-use super::snapshot::{CopiedBytes, Rows};
-use crate::kernels;
+use super::budget::Budget;
+use super::index::Key;
+use super::merge::{Merged, RowGradients};
+use super::shelf::{Moment, Seen, Shelf};
+use super::snapshot::Rows;
 use crate::model::Table;
+use crate::optim::Update;
 
 const STRIPES: usize = 8;
+/// Indexes of different first sizes grow at different moments, so memory and pauses are spread out.
+const FIRST_SLOTS: [usize; STRIPES] = [16, 17, 18, 19, 20, 21, 22, 23];
+/// Rows looked at for each id of a push. It holds the expired rows to about one in as many.
+const SWEPT_FOR_EACH_ID: usize = 8;
+/// A stored row's share of its index, which is half to three quarters full.
+const INDEX_BYTES: usize = 20;
+
+/// The memory for one admitted id.
+pub fn bytes_per_row(table: &Table) -> usize {
+    let seen = table.retention.map_or(0, |_| size_of::<Seen>());
+    table.row_len() * size_of::<f32>() + size_of::<u64>() + seen + INDEX_BYTES
+}
 
 pub struct SparseTable {
     spec: Table,
     stripes: [RwLock<Stripe>; STRIPES],
 }
 
-/// One batch's gradient for one table.
-pub struct RowGradients<'a> {
-    pub weight: f32,
-    pub ids: &'a [u64],
-    pub values: &'a [f32],
-}
-
 struct Stripe {
-    rows: HashMap<u64, u32>,
-    /// The id of each row.
-    ids: Vec<u64>,
-    /// A row is its weights, then each slot of optimizer state.
-    slabs: Slabs,
-    /// The rows that the snapshot has yet to read.
-    frozen: Range<usize>,
-    /// The frozen versions of those among them that have changed.
-    copies: HashMap<u32, Box<[f32]>>,
-}
-
-/// One row of one gradient. These sort by stored row, and then in the order of summing.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Term {
-    row: u32,
-    part: u32,
-    position: u32,
+    admitted: Shelf,
+    /// Ids that have not yet occurred often enough. Their rows are empty.
+    waiting: Shelf,
 }
 
 impl SparseTable {
     pub fn new(spec: &Table) -> Self {
-        let stripe = |_| {
+        let stripe = |slots| {
             RwLock::new(Stripe {
-                rows: HashMap::default(),
-                ids: Vec::new(),
-                slabs: Slabs::new(spec.dim * (1 + spec.rule.slots())),
-                frozen: 0..0,
-                copies: HashMap::default(),
+                admitted: Shelf::new(spec.row_len(), spec.retention.is_some(), slots),
+                waiting: Shelf::new(0, true, slots),
             })
         };
         Self {
             spec: spec.clone(),
-            stripes: std::array::from_fn(stripe),
+            stripes: FIRST_SLOTS.map(stripe),
         }
     }
 
-    #[cfg(test)]
-    pub fn stored_ids(&self) -> Vec<u64> {
-        let stripes = self.stripes.iter();
-        let mut ids: Vec<u64> = stripes
-            .flat_map(|stripe| stripe.read().ids.clone())
-            .collect();
-        ids.sort_unstable();
-        ids
+    fn moment(&self, steps: u32) -> Moment {
+        Moment {
+            steps,
+            lifetime: self
+                .spec
+                .retention
+                .map_or(0, |kept| kept.expire_after_steps),
+        }
     }
 
-    pub fn pull(&self, ids: &[u64]) -> Vec<f32> {
-        let dim = self.spec.dim;
+    /// The weights after `steps` steps.
+    pub fn pull(&self, ids: &[u64], steps: u32) -> Vec<f32> {
+        let (dim, now) = (self.spec.dim, self.moment(steps));
         let mut weights = vec![0.0; ids.len() * dim];
-        let positions = ByStripe::new(ids);
-        let mut rows = Vec::new();
-        for (number, stripe) in self.stripes.iter().enumerate() {
-            let positions = positions.of(number);
-            if positions.is_empty() {
+        for (stripe, probes) in self.stripes.iter().zip(ByStripe::new(ids).groups()) {
+            if probes.is_empty() {
                 continue;
             }
-            let stripe = stripe.read();
-            // Finding every row before reading any lets the cache misses overlap.
-            rows.clear();
-            rows.extend(
-                positions
-                    .iter()
-                    .map(|&at| stripe.rows.get(&ids[at as usize]).copied()),
-            );
-            for (&at, row) in positions.iter().zip(&rows) {
-                let out = &mut weights[at as usize * dim..][..dim];
-                match *row {
-                    Some(row) => out.copy_from_slice(&stripe.slabs.row(row as usize)[..dim]),
-                    None => self.spec.init.fill_row(ids[at as usize], out),
+            let shelf = &stripe.read().admitted;
+            find_all(shelf, probes, dim);
+            for probe in probes {
+                let out = &mut weights[probe.position as usize * dim..][..dim];
+                match probe.row.filter(|&row| !now.has_expired(shelf.seen(row))) {
+                    Some(row) => out.copy_from_slice(&shelf.values[row as usize][..dim]),
+                    None => self.spec.init.fill_row(probe.key.id, out),
                 }
             }
         }
         weights
     }
 
-    pub fn apply(&self, t: u64, rate_factor: f32, parts: &[RowGradients], copied: &CopiedBytes) {
-        let dim = self.spec.dim;
-        let update = self.spec.rule.at_step(t).scaled(rate_factor);
-        let positions: Vec<_> = parts.iter().map(|part| ByStripe::new(part.ids)).collect();
-        let gradient =
-            |term: &Term| &parts[term.part as usize].values[term.position as usize * dim..][..dim];
-        let weight = |term: &Term| parts[term.part as usize].weight;
-        let unscaled = parts.len() == 1 && parts[0].weight == 1.0;
-        let (mut terms, mut sums) = (Vec::new(), Vec::new());
-
-        for (number, stripe) in self.stripes.iter().enumerate() {
-            if positions.iter().all(|part| part.of(number).is_empty()) {
+    /// Makes the step that follows `steps` steps.
+    pub fn apply(&self, update: Update, steps: u32, parts: &[RowGradients], budget: &Budget) {
+        let (dim, now) = (self.spec.dim, self.moment(steps));
+        let merged;
+        let gradients = match parts {
+            [only] if only.weight == 1.0 => *only,
+            _ => {
+                merged = Merged::new(parts, dim);
+                merged.gradients()
+            }
+        };
+        for (stripe, probes) in self
+            .stripes
+            .iter()
+            .zip(ByStripe::new(gradients.ids).groups())
+        {
+            if probes.is_empty() {
                 continue;
             }
-            let mut stripe = stripe.write();
-            terms.clear();
-            for (part, (gradients, positions)) in (0..).zip(parts.iter().zip(&positions)) {
-                terms.extend(positions.of(number).iter().map(|&position| Term {
-                    row: stripe.find_or_add(gradients.ids[position as usize], &self.spec),
-                    part,
-                    position,
-                }));
+            let stripe = &mut *stripe.write();
+            find_all(&stripe.admitted, probes, self.spec.row_len());
+            match self.spec.retention {
+                None => stripe.admit_all(probes, &self.spec, budget),
+                Some(kept) => stripe.count_all(
+                    probes,
+                    &gradients,
+                    kept.admit_after,
+                    now,
+                    &self.spec,
+                    budget,
+                ),
             }
-            terms.sort_unstable();
-            stripe.preserve(&terms, copied);
-
-            let by_row = || terms.chunk_by(|a, b| a.row == b.row);
-            let touched = by_row().count();
-            let rows = stripe
-                .slabs
-                .rows_mut(by_row().map(|terms| terms[0].row as usize));
-            if unscaled && touched == terms.len() {
-                update.apply_rows(dim, rows.zip(terms.iter().map(gradient)));
-                continue;
-            }
-            sums.resize(touched * dim, 0.0);
-            for (sum, terms) in sums.chunks_exact_mut(dim).zip(by_row()) {
-                kernels::scale_into(sum, gradient(&terms[0]), weight(&terms[0]));
-                for term in &terms[1..] {
-                    kernels::add_scaled(sum, gradient(term), weight(term));
+            let rows = probes.iter().filter_map(|probe| {
+                Some((
+                    probe.row? as usize,
+                    &gradients.values[probe.position as usize * dim..][..dim],
+                ))
+            });
+            update.apply_rows(dim, &mut stripe.admitted.values, rows);
+            if now.lifetime > 0 {
+                for shelf in [&mut stripe.admitted, &mut stripe.waiting] {
+                    shelf.sweep(SWEPT_FOR_EACH_ID * probes.len(), now, budget);
                 }
             }
-            update.apply_rows(dim, rows.zip(sums.chunks_exact(dim)));
         }
     }
 
-    /// Stores whole rows, optimizer state included.
-    pub fn load<'a>(&self, rows: impl Iterator<Item = (u64, &'a [f32])>) {
+    /// Stores the saved rows whose ids it `owns`, at a moment when `steps` steps have been applied.
+    /// Rows without values are waiting ids.
+    pub fn load(&self, saved: &Rows, owns: impl Fn(u64) -> bool, steps: u32, budget: &Budget) {
+        let (now, row_len) = (
+            self.moment(steps),
+            saved.values.len() / saved.ids.len().max(1),
+        );
+        if row_len == 0 && self.spec.retention.is_none() {
+            return;
+        }
+        let uncounted = [self.spec.retention.map_or(1, |kept| kept.admit_after), 0];
         let mut stripes = self.stripes.each_ref().map(RwLock::write);
-        for (id, values) in rows {
-            let stripe = &mut stripes[stripe_of(id)];
-            match stripe.rows.get(&id) {
-                Some(&row) => stripe.slabs.row_mut(row as usize).copy_from_slice(values),
-                None => stripe.add(id).1.copy_from_slice(values),
+        for (at, &id) in saved.ids.iter().enumerate().filter(|&(_, &id)| owns(id)) {
+            let [count, age] = saved.sightings.get(at).copied().unwrap_or(uncounted);
+            let seen = Seen {
+                count: count.max(1),
+                step: steps.wrapping_sub(age),
+            };
+            if now.has_expired(seen) {
+                continue;
             }
+            let (key, stripe) = locate(id);
+            let Stripe { admitted, waiting } = &mut *stripes[stripe];
+            let shelf = if row_len == 0 { waiting } else { admitted };
+            let row = shelf
+                .index()
+                .get(key)
+                .unwrap_or_else(|| shelf.add(key, seen, budget));
+            shelf.values[row as usize].copy_from_slice(&saved.values[at * row_len..][..row_len]);
         }
     }
 
-    pub fn set_frozen(&self, frozen: bool, copied: &CopiedBytes) {
-        for stripe in &self.stripes {
-            let mut stripe = stripe.write();
-            stripe.frozen = 0..if frozen { stripe.ids.len() } else { 0 };
-            for copy in std::mem::take(&mut stripe.copies).values() {
-                copied.remove(copy);
-            }
-        }
-    }
-
-    /// Moves frozen rows to `out` until they fill `budget` bytes, and lowers it by as much.
-    pub fn drain(&self, out: &mut Rows, budget: &mut usize, copied: &CopiedBytes) {
+    pub fn set_frozen(&self, frozen: bool, budget: &Budget) {
         for stripe in &self.stripes {
             let stripe = &mut *stripe.write();
-            let width = stripe.slabs.width();
-            let row_bytes = size_of::<u64>() + width * size_of::<f32>();
-            let count = stripe.frozen.len().min(budget.div_ceil(row_bytes));
-            *budget = budget.saturating_sub(count * row_bytes);
-            let rows = stripe.frozen.start..stripe.frozen.start + count;
-            stripe.frozen.start = rows.end;
+            stripe.admitted.set_frozen(frozen, budget);
+            stripe.waiting.set_frozen(frozen, budget);
+        }
+    }
 
-            out.ids
-                .to_mut()
-                .extend_from_slice(&stripe.ids[rows.clone()]);
-            let values = out.values.to_mut();
-            values.reserve(count * width);
-            for row in rows {
-                if let Some(copy) = stripe.copies.remove(&(row as u32)) {
-                    copied.remove(&copy);
-                    values.extend_from_slice(&copy);
-                } else {
-                    values.extend_from_slice(stripe.slabs.row(row));
-                }
-            }
-            stripe.copies.shrink_to_fit();
+    /// Moves admitted and waiting ids, frozen after `steps` steps, until they fill `room` bytes.
+    pub fn drain(
+        &self,
+        [admitted, waiting]: &mut [Rows; 2],
+        room: &mut usize,
+        steps: u32,
+        budget: &Budget,
+    ) {
+        for stripe in &self.stripes {
+            let stripe = &mut *stripe.write();
+            stripe
+                .admitted
+                .drain(admitted, room, self.moment(steps), budget);
+            stripe
+                .waiting
+                .drain(waiting, room, self.moment(steps), budget);
+        }
+    }
+}
+
+/// In passes, so that the cache misses overlap.
+#[inline(always)]
+fn find_all(shelf: &Shelf, probes: &mut [Probe], floats: usize) {
+    probes
+        .iter()
+        .for_each(|probe| shelf.index().prefetch(probe.key));
+    for probe in probes {
+        probe.row = shelf.index().get(probe.key);
+        if let Some(row) = probe.row {
+            shelf.prefetch(row, floats);
         }
     }
 }
 
 impl Stripe {
-    fn add(&mut self, id: u64) -> (u32, &mut [f32]) {
-        let row = u32::try_from(self.ids.len()).expect("a stripe has fewer than 2^32 rows");
-        self.rows.insert(id, row);
-        self.ids.push(id);
-        (row, self.slabs.push())
-    }
-
-    #[inline]
-    fn find_or_add(&mut self, id: u64, spec: &Table) -> u32 {
-        if let Some(&row) = self.rows.get(&id) {
-            return row;
-        }
-        let (row, values) = self.add(id);
-        let (weights, state) = values.split_at_mut(spec.dim);
-        spec.init.fill_row(id, weights);
-        for (slot, state) in state.chunks_exact_mut(spec.dim).enumerate() {
-            state.fill(spec.rule.initial_slot(slot));
-        }
+    fn admit(&mut self, key: Key, seen: Seen, spec: &Table, budget: &Budget) -> u32 {
+        let row = self.admitted.add(key, seen, budget);
+        spec.fill_new_row(key.id, &mut self.admitted.values[row as usize]);
         row
     }
 
-    /// Copies the rows about to change that the snapshot still needs.
-    fn preserve(&mut self, terms: &[Term], copied: &CopiedBytes) {
-        if self.frozen.is_empty() {
-            return;
+    /// Gives every probe a row that may be changed.
+    fn admit_all(&mut self, probes: &mut [Probe], spec: &Table, budget: &Budget) {
+        for probe in probes {
+            // The second look is for a push that names a new id twice.
+            let found = probe.row.or_else(|| self.admitted.index().get(probe.key));
+            let row = found.unwrap_or_else(|| self.admit(probe.key, Seen::default(), spec, budget));
+            self.admitted.preserve(row, budget);
+            probe.row = Some(row);
         }
-        for term in terms {
-            if self.frozen.contains(&(term.row as usize)) {
-                self.copies.entry(term.row).or_insert_with(|| {
-                    let row = self.slabs.row(term.row as usize);
-                    copied.add(row);
-                    row.into()
-                });
+    }
+
+    /// Adds the sightings, and leaves a row that may be changed in the probes of admitted ids.
+    fn count_all(
+        &mut self,
+        probes: &mut [Probe],
+        gradients: &RowGradients,
+        admit_after: u32,
+        now: Moment,
+        spec: &Table,
+        budget: &Budget,
+    ) {
+        let sighted = |before: Option<Seen>, probe: &Probe| {
+            let before = before.filter(|&seen| !now.has_expired(seen));
+            Seen {
+                count: before
+                    .map_or(0, |seen| seen.count)
+                    .saturating_add(gradients.count(probe.position as usize)),
+                // In async mode a later step may have come first.
+                step: before
+                    .filter(|&seen| now.age(seen) < 0)
+                    .map_or(now.steps.wrapping_add(1), |seen| seen.step),
+            }
+        };
+        // Living rows are marked first, so that making room for the others evicts none of them.
+        for probe in probes.iter_mut() {
+            probe.row = probe
+                .row
+                .filter(|&row| !now.has_expired(self.admitted.seen(row)));
+            match probe.row {
+                Some(row) => {
+                    self.admitted.preserve(row, budget);
+                    self.admitted
+                        .set_seen(row, sighted(Some(self.admitted.seen(row)), probe));
+                }
+                None => self.waiting.index().prefetch(probe.key),
+            }
+        }
+        for probe in probes.iter_mut().filter(|probe| probe.row.is_none()) {
+            match self.admitted.index().get(probe.key) {
+                Some(row) if now.has_expired(self.admitted.seen(row)) => {
+                    self.admitted.remove(row, budget)
+                }
+                // The push names the id twice.
+                Some(_) => continue,
+                None => {}
+            }
+            let waited = self.waiting.index().get(probe.key);
+            let seen = sighted(waited.map(|row| self.waiting.seen(row)), probe);
+            match (seen.count >= admit_after, waited) {
+                (true, _) => {
+                    if let Some(row) = waited {
+                        self.waiting.remove(row, budget);
+                    }
+                    self.admitted.make_room(now, budget);
+                    probe.row = Some(self.admit(probe.key, seen, spec, budget));
+                }
+                (false, Some(row)) => {
+                    self.waiting.preserve(row, budget);
+                    self.waiting.set_seen(row, seen);
+                }
+                (false, None) => {
+                    self.waiting.make_room(now, budget);
+                    self.waiting.add(probe.key, seen, budget);
+                }
             }
         }
     }
 }
 
-/// Fibonacci hashing, which is unrelated to the hash that chose the shard.
-#[inline]
-fn stripe_of(id: u64) -> usize {
-    (id.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - STRIPES.ilog2())) as usize
+/// An id's key and stripe.
+#[inline(always)]
+fn locate(id: u64) -> (Key, usize) {
+    let (key, bits) = Key::with_spare_bits(id);
+    (key, bits as usize % STRIPES)
 }
 
-/// Positions in a list of ids, grouped so that each stripe is locked once.
+/// One id of a request.
+#[derive(Clone, Copy, Default)]
+struct Probe {
+    key: Key,
+    position: u32,
+    row: Option<u32>,
+}
+
+/// A request's ids, grouped so that each stripe is locked once.
 struct ByStripe {
-    positions: Vec<u32>,
-    starts: [usize; STRIPES + 1],
+    probes: Vec<Probe>,
+    sizes: [usize; STRIPES],
 }
 
 impl ByStripe {
     fn new(ids: &[u64]) -> Self {
-        let mut starts = [0; STRIPES + 1];
+        let mut sizes = [0; STRIPES];
         for &id in ids {
-            starts[stripe_of(id) + 1] += 1;
+            sizes[locate(id).1] += 1;
         }
-        for stripe in 0..STRIPES {
-            starts[stripe + 1] += starts[stripe];
+        let mut next = [0; STRIPES];
+        for stripe in 1..STRIPES {
+            next[stripe] = next[stripe - 1] + sizes[stripe - 1];
         }
-        let mut next = starts;
-        let mut positions = vec![0; ids.len()];
+        let mut probes = vec![Probe::default(); ids.len()];
         for (position, &id) in (0..).zip(ids) {
-            let place = &mut next[stripe_of(id)];
-            positions[*place] = position;
-            *place += 1;
+            let (key, stripe) = locate(id);
+            probes[next[stripe]] = Probe {
+                key,
+                position,
+                row: None,
+            };
+            next[stripe] += 1;
         }
-        Self { positions, starts }
+        Self { probes, sizes }
     }
 
-    fn of(&self, stripe: usize) -> &[u32] {
-        &self.positions[self.starts[stripe]..self.starts[stripe + 1]]
+    fn groups(&mut self) -> impl Iterator<Item = &mut [Probe]> {
+        let mut rest = &mut self.probes[..];
+        self.sizes
+            .iter()
+            .filter_map(move |&size| rest.split_off_mut(..size))
     }
 }

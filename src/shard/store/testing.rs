@@ -1,12 +1,14 @@
 //! A model split over several stores, and made-up gradients for it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Contribution, Pulled, Store, dense_range};
+use super::{Contribution, Portion, Pulled, Store, dense_range};
 use crate::job::InitSpec;
 use crate::kernels::Rng;
-use crate::model::{Init, Layout, Table, Variable, shard_of};
+use crate::model::{Init, Layout, Retention, Table, Variable, shard_of};
 use crate::optim::Rule;
+use crate::protocol::Name;
 
 /// Made-up gradients use ids below this.
 pub const IDS: u64 = 3000;
@@ -33,6 +35,7 @@ pub fn layout(len: usize) -> Arc<Layout> {
         dim,
         init: init(dim as u64),
         rule,
+        retention: None,
     };
     Arc::new(Layout {
         variables: vec![
@@ -45,14 +48,47 @@ pub fn layout(len: usize) -> Arc<Layout> {
             table("deep/city", 43, adam()),
             table("word", 8, adagrad()),
         ],
+        ..Layout::default()
     })
+}
+
+/// [`layout`] with tables that admit late, expire, and do both.
+pub fn counting_layout(len: usize) -> Arc<Layout> {
+    let mut layout = Layout::clone(&layout(len));
+    for (table, (admit_after, expire_after_steps)) in
+        layout.tables.iter_mut().zip([(3, 0), (1, 2), (4, 3)])
+    {
+        table.retention = Some(Retention {
+            admit_after,
+            expire_after_steps,
+        });
+    }
+    Arc::new(layout)
+}
+
+/// How often an id occurs in any batch that has it.
+pub fn count_of(id: u64) -> u32 {
+    1 + (id % 3) as u32
+}
+
+/// The whole of a store as it is now.
+pub fn snapshot(store: &Store) -> Portion<'static> {
+    store.freeze();
+    let reader = Name {
+        generation: 1,
+        sequence: 1,
+    };
+    store
+        .drain(reader, 0, usize::MAX)
+        .unwrap()
+        .unwrap_or_default()
 }
 
 /// One batch's gradient for the whole model.
 pub struct Gradient {
     pub weight: f32,
     pub dense: Vec<f32>,
-    /// Per table. An id may come twice.
+    /// Per table.
     pub rows: Vec<Vec<(u64, Vec<f32>)>>,
 }
 
@@ -62,9 +98,8 @@ impl Gradient {
         let values = |rng: &mut Rng, len| (0..len).map(|_| rng.unit() - 0.5).collect();
         let dense = values(&mut rng, layout.dense_len());
         let mut table = |table: &Table| {
-            (0..rows)
-                .map(|_| (rng.next_u64() % IDS, values(&mut rng, table.dim)))
-                .collect()
+            let rows = (0..rows).map(|_| (rng.next_u64() % IDS, values(&mut rng, table.dim)));
+            BTreeMap::from_iter(rows).into_iter().collect()
         };
         Self {
             weight,
@@ -73,12 +108,13 @@ impl Gradient {
         }
     }
 
-    fn rows_for(&self, index: usize, count: usize) -> Vec<(Vec<u64>, Vec<f32>)> {
+    fn rows_for(&self, index: usize, count: usize) -> Vec<(Vec<u64>, Vec<f32>, Vec<u32>)> {
         let select = |rows: &Vec<(u64, Vec<f32>)>| {
             let ours = rows.iter().filter(|(id, _)| shard_of(*id, count) == index);
             (
                 ours.clone().map(|row| row.0).collect(),
-                ours.flat_map(|row| row.1.clone()).collect(),
+                ours.clone().flat_map(|row| row.1.clone()).collect(),
+                ours.map(|row| count_of(row.0)).collect(),
             )
         };
         self.rows.iter().map(select).collect()
@@ -110,6 +146,7 @@ impl Shards {
                     dense: &gradient.dense[dense_range(gradient.dense.len(), index, count)],
                     ids: rows.iter().map(|table| &table.0[..]).collect(),
                     rows: rows.iter().map(|table| &table.1[..]).collect(),
+                    counts: rows.iter().map(|table| &table.2[..]).collect(),
                 };
                 store.check(&part).unwrap();
                 parts.push(part);

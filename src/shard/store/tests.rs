@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::iter::repeat_n;
 
-use super::testing::{Gradient, IDS, Shards, layout};
+use super::testing::{Gradient, IDS, Shards, count_of, counting_layout, layout, snapshot};
 use super::*;
 use crate::optim::Rule;
 use crate::protocol::Name;
@@ -19,6 +19,8 @@ struct Plain {
     layout: Arc<Layout>,
     variables: Vec<Vec<f32>>,
     tables: Vec<Vec<Vec<f32>>>,
+    /// For each table, the count and the last step of each id that is not forgotten.
+    seen: Vec<BTreeMap<u64, (u32, u64)>>,
 }
 
 impl Plain {
@@ -43,6 +45,7 @@ impl Plain {
             layout: layout.clone(),
             variables: variables.collect(),
             tables: tables.collect(),
+            seen: vec![BTreeMap::new(); layout.tables.len()],
         }
     }
 
@@ -68,6 +71,8 @@ impl Plain {
             let mut sums = BTreeMap::new();
             for gradient in gradients.iter().filter(|gradient| gradient.weight > 0.0) {
                 for (id, values) in &gradient.rows[number] {
+                    let seen = self.seen[number].entry(*id).or_default();
+                    *seen = (seen.0 + count_of(*id), t);
                     add(
                         sums.entry(*id).or_insert(vec![0.0; table.dim]),
                         values,
@@ -75,8 +80,20 @@ impl Plain {
                     );
                 }
             }
-            for (id, sum) in sums {
+            let admit_after = table.retention.map_or(1, |kept| kept.admit_after);
+            for (id, sum) in sums
+                .into_iter()
+                .filter(|(id, _)| self.seen[number][id].0 >= admit_after)
+            {
                 update(&table.rule, &mut self.tables[number][id as usize], &sum);
+            }
+            let lifetime = table
+                .retention
+                .map_or(0, |kept| kept.expire_after_steps.into());
+            for (id, _) in
+                self.seen[number].extract_if(.., |_, seen| lifetime > 0 && t - seen.1 == lifetime)
+            {
+                table.fill_new_row(id, &mut self.tables[number][id as usize]);
             }
         }
     }
@@ -111,10 +128,17 @@ fn any_number_of_shards_matches_the_plain_twin() {
         (&[1.0], 30),
     ];
     // Nine shards are more than the short model has dense weights.
-    for (len, count) in [(LONG, 1), (LONG, 3), (1, 9)] {
-        let layout = layout(len);
+    for (layout, count) in [
+        (layout(LONG), 1),
+        (layout(LONG), 3),
+        (layout(1), 9),
+        (counting_layout(1), 1),
+        (counting_layout(1), 4),
+    ] {
         let (mut plain, shards) = (Plain::new(&layout), Shards::new(&layout, count));
-        for (t, (weights, rows)) in (1..).zip(steps) {
+        for (t, (weights, rows)) in
+            (1..).zip(steps.repeat(if layout.counts_sightings() { 3 } else { 1 }))
+        {
             let lane = |(seed, &weight)| Gradient::random(&layout, seed, weight, rows);
             let gradients: Vec<_> = (10 * t..).zip(weights).map(lane).collect();
             plain.apply(t, &gradients);
@@ -149,7 +173,7 @@ fn pulls_and_empty_lanes_change_nothing() {
     store.check(&Contribution::default()).unwrap();
     store.apply(2, 1.0, &[Contribution::default()]);
     assert!(shards.weights() == before);
-    assert!((0..3).all(|table| store.stored_ids(table).is_empty()));
+    assert!(snapshot(store).rows.is_empty());
     assert_eq!(store.pull(&[], false), Pulled::default());
 }
 
@@ -169,6 +193,7 @@ fn concurrent_applies_all_count() {
         dense: &vec![-1.0; LONG],
         ids: vec![&ids],
         rows: vec![&[-1.0; 500]],
+        counts: Vec::new(),
     };
 
     std::thread::scope(|scope| {
@@ -189,6 +214,7 @@ fn a_gradient_of_the_wrong_shape_or_shard_is_refused() {
         dense: &[0.0; 5],
         ids: vec![&ours, &[], &[]],
         rows: vec![&[0.0], &[], &[]],
+        counts: Vec::new(),
     };
     store.check(&good).unwrap();
     for (part, message) in [
@@ -222,6 +248,13 @@ fn a_gradient_of_the_wrong_shape_or_shard_is_refused() {
         ),
         (
             Contribution {
+                counts: vec![&[1, 1], &[], &[]],
+                ..good.clone()
+            },
+            "2 counts for 1 ids",
+        ),
+        (
+            Contribution {
                 ids: vec![&theirs, &[], &[]],
                 ..good.clone()
             },
@@ -236,7 +269,11 @@ fn a_gradient_of_the_wrong_shape_or_shard_is_refused() {
 
 #[test]
 fn a_snapshot_is_the_frozen_moment_while_training_goes_on() {
-    let layout = layout(LONG);
+    check_snapshot(layout(LONG));
+    check_snapshot(counting_layout(LONG));
+}
+
+fn check_snapshot(layout: Arc<Layout>) {
     let [live, paused, undisturbed] = [(); 3].map(|()| Shards::new(&layout, 1));
     for shards in [&live, &paused, &undisturbed] {
         shards.train(1, 1000);
@@ -244,19 +281,19 @@ fn a_snapshot_is_the_frozen_moment_while_training_goes_on() {
     let store = &live.0[0];
     store.freeze();
     paused.0[0].freeze();
-    assert_eq!(store.copied_bytes(), 0);
+    assert_eq!(store.budget().copied(), 0);
 
     let mut number = 0;
     while let Some(portion) = store.drain(READER, number, 50_000).unwrap() {
         assert!(paused.0[0].drain(READER, number, 50_000).unwrap() == Some(portion));
         live.train(2 + u64::from(number), 300);
         undisturbed.train(2 + u64::from(number), 300);
-        assert!(number > 0 || store.copied_bytes() > 0);
+        assert!(number > 0 || store.budget().copied() > 0);
         number += 1;
     }
     assert!(number > 5, "only {number} portions");
     assert!(paused.0[0].drain(READER, number, 50_000).unwrap().is_none());
-    assert_eq!(store.copied_bytes(), 0);
+    assert_eq!(store.budget().copied(), 0);
     assert!(live.weights() == undisturbed.weights());
 }
 
@@ -271,10 +308,11 @@ fn only_changed_rows_are_copied_and_only_once() {
     store.freeze();
     shards.train(1, 1);
     shards.train(1, 1);
-    assert_eq!(store.copied_bytes(), 4 * (1 + 3 * 43 + 2 * 8));
+    let (copied, rows) = (store.budget().copied(), 4 * (1 + 3 * 43 + 2 * 8));
+    assert!((rows..rows + 3 * 100).contains(&copied), "{copied}");
     store.thaw();
     shards.train(2, 1000);
-    assert_eq!(store.copied_bytes(), 0);
+    assert_eq!(store.budget().copied(), 0);
 }
 
 #[test]
