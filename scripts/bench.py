@@ -1,245 +1,241 @@
-"""Measures gradwell beside TensorFlow's parameter servers, in alternating runs on this machine.
+"""Measures gradwell beside TensorFlow and PyTorch, in alternating runs on the same cores.
 
-Results go to stdout and progress to stderr. The exit code is 1 if a target is missed, and 2 if
-a run fails.
+Results go to stdout as Markdown, and progress to stderr. The exit code is 1 if a target is missed,
+and 2 if a run fails. The first run installs the peers (about 4 GB): see scripts/peers/setup.
 """
 
 import argparse
-import json
 import os
+import random
 import signal
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from nodes import ROOT, free_addresses
+import runs
+import wire
+from nodes import ROOT
+from runs import CORES, PEERS, RunFailed, Shape, Workload, last_result, run_gradwell
 
-CORES = len(os.sched_getaffinity(0))
-PEERS = ("tf1_ps", "tf2_ps")
-TRAINERS = ("gradwell", *PEERS)
-
-# How long a run may take beyond four times its window: imports, reading data, shutting down.
-GRACE_SECONDS = 180.0
-POLL_SECONDS = 0.05
-LOG_TAIL = 3000
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    config: str
-    workers: int
-    batch_size: int
-    # Steps of the untimed run that finds how many steps fill the window.
-    probe_steps: int
-    target_ratio: float
-    target_ps_mb: float | None = None
-
-
-WORKLOADS = {
-    "toy": Workload("toy", "toy.json", 1, 1, 5000, 10.0, 30.0),
-    "mlp": Workload("mlp", "fashion_mlp.json", 2, 128, 400, 2.0),
+T = TypeVar("T")
+PEERS_HOME = Path(os.environ.get("GRADWELL_PEERS_HOME", f"{tempfile.gettempdir()}/gradwell-peers"))
+PARAMETER_SERVERS, ALL_REDUCE = ("tf1_ps", "tf2_ps"), ("torch_ddp", "tf2_multi_worker")
+# Each has a workload, a cluster, its peers, and the ratio to reach over the fastest of them.
+RACES = {
+    "toy": ("toy", Shape(1, 1), PARAMETER_SERVERS, 25.0),
+    "mlp": ("mlp", Shape(1, 2), PARAMETER_SERVERS, 3.0),
+    "ctr": ("ctr", Shape(1, 2), PARAMETER_SERVERS, 4.0),
+    "cnn": ("cnn", Shape(1, 2), PARAMETER_SERVERS, 2.0),
+    "mlp-sync": ("mlp", Shape(0, 2), ALL_REDUCE, 2.0),
+} | {
+    f"{name}-alone": (name, Shape(0, 1), ("torch_single",), 1.7)
+    for name in ("mlp", "ctr", "cnn", "mobilenet")
 }
+OTHERS = ("accuracy", "wire", "parse")
+# The multiply-adds of one example's forward pass, and those of its first layer, whose input needs
+# no gradient. Convolutions count in their direct form.
+MULTIPLY_ADDS = {
+    "toy": (0, 0),
+    "mlp": (535_040, 401_408),
+    "ctr": (142_720, 0),
+    "cnn": (4_241_152, 225_792),
+    "mobilenet": (55_000_000, 1_990_656),
+}
+# The test accuracy to reach, and a quarter of an epoch in steps.
+REFERENCE_ACCURACY = {"mlp": (0.87, 117), "cnn": (0.90, 234)}
+ACCURACY_SHARE = 0.8
 
 
-@dataclass(frozen=True)
-class Sample:
-    examples_per_second: float
-    ps_peak_mb: float | None = None
-
-
-class RunFailed(Exception):
-    """A trainer gave no measurement."""
-
-
-@contextmanager
-def started(command: Sequence[str], output: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a command in its own process group, which is killed if it outlives the block."""
-    environment = {key: value for key, value in os.environ.items() if key != "TF_CONFIG"}
-    with output.open("wb") as log:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def failure(what: str, log: Path) -> RunFailed:
-    return RunFailed(f"{what}:\n{log.read_text(errors='replace')[-LOG_TAIL:]}")
-
-
-def peak_rss_mb(process: subprocess.Popen[bytes]) -> float:
-    """Zero once it has exited. wait4 would not do: it counts this interpreter, before exec."""
-    if process.poll() is not None:
-        return 0.0
-    try:
-        status = Path(f"/proc/{process.pid}/status").read_text()
-    except OSError:
-        return 0.0
-    _, found, rest = status.partition("VmHWM:")
-    return int(rest.split()[0]) * 1024 / 1e6 if found else 0.0
-
-
-def supervise(processes: dict[Path, subprocess.Popen[bytes]], limit: float) -> float:
-    """Waits until every process, named by its log, exits 0. Returns the first one's peak RSS."""
-    first = next(iter(processes.values()))
-    deadline = time.monotonic() + limit
-    peak = 0.0
-    while True:
-        peak = max(peak, peak_rss_mb(first))
-        codes = {log: process.poll() for log, process in processes.items()}
-        for log, code in codes.items():
-            if code:
-                raise failure(f"{log.stem} exited with {code}", log)
-            if code is None and time.monotonic() > deadline:
-                raise failure(f"{log.stem} was still running after {limit:.0f} s", log)
-        if None not in codes.values():
-            return peak
-        time.sleep(POLL_SECONDS)
-
-
-def run_gradwell(
-    binary: Path, workload: Workload, steps: int, limit: float, flags: Sequence[str] = ()
-) -> Sample:
-    ps, *workers = free_addresses(1 + workload.workers)
-    settings = {
-        "train.mode": "async",
-        "train.epochs": "null",
-        "train.max_steps": steps,
-        "train.batch_size": workload.batch_size,
+def workloads(folder: Path) -> dict[str, Workload]:
+    """Writes the files that gradwell reads where the peers have their data in memory."""
+    rows = folder / "ctr.csv"
+    python = PEERS_HOME / "torch/bin/python"
+    subprocess.run([python, "-B", PEERS / "make_ctr.py", "262144", rows], check=True)
+    images, count = folder / "random-images-idx4-ubyte", 1280
+    header = struct.pack(">HBB4I", 0, 8, 4, count, 96, 96, 3)
+    images.write_bytes(header + random.randbytes(count * 96 * 96 * 3))
+    labels = struct.pack(">HBBI", 0, 8, 1, count) + bytes(row % 10 for row in range(count))
+    (folder / "random-labels-idx1-ubyte").write_bytes(labels)
+    mobilenet = {"data.train": images, "data.eval": "null", "train.batch_size": 32}
+    mobilenet |= {"model": '{"preset": "mobilenet_v2", "dropout": 0.2}'}
+    cnn, steady = ROOT / "configs/fashion_cnn.json", runs.MLP.settings
+    return {
         # The peers do not print the toy's values either.
-        "log.watch_every_steps": steps,
+        "toy": Workload(ROOT / "configs/toy.json", 1, 10_000, {"log.watch_every_steps": 10**9}),
+        "mlp": runs.MLP,
+        "ctr": Workload(ROOT / "configs/ctr.json", 512, 200, {"data.train": rows}),
+        "cnn": Workload(cnn, 64, 100, steady),
+        "mobilenet": Workload(cnn, 32, 8, steady | mobilenet),
     }
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
-        scratch = Path(folder)
-        command = [
-            str(binary),
-            f"--ps_hosts={ps}",
-            f"--worker_hosts={','.join(workers)}",
-            f"--threads={max(1, CORES // workload.workers)}",
-            f"--config={ROOT / 'configs' / workload.config}",
-            f"--model_dir={scratch / 'model'}",
-            *(f"--set={key}={value}" for key, value in settings.items()),
-            *flags,
-        ]
-        processes = {}
-        for role, index in [("ps", 0), *(("worker", index) for index in range(len(workers)))]:
-            log = scratch / f"{role}-{index}.log"
-            identity = [f"--job_name={role}", f"--task_index={index}"]
-            processes[log] = running.enter_context(started(command + identity, log))
-        ps_peak_mb = supervise(processes, limit)
-        summary = json.loads((scratch / "model" / "summary.json").read_text())
-    if summary["global_step"] != steps:
-        raise RunFailed(f"gradwell made {summary['global_step']} steps instead of {steps}")
-    return Sample(summary["examples_per_second"], ps_peak_mb)
 
 
-def run_peer(kit: Path, peer: str, workload: Workload, seconds: float, limit: float) -> Sample:
-    options = [f"--workers={workload.workers}", f"--seconds={seconds}"]
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, f"{peer}.log")
-        with started([str(kit / "run"), peer, workload.name, *options], log) as process:
-            supervise({log: process}, limit)
-        results = [line for line in log.read_text().splitlines() if line.startswith("{")]
-        if not results:
-            raise failure(f"{peer} printed no result", log)
-    return Sample(json.loads(results[-1])["examples_per_second"])
+def fma_peak(folder: Path) -> float:
+    """FLOP/s of all the cores."""
+    flags = ["-O", "-Ctarget-cpu=native", "--edition=2024", "-o", str(folder / "peak")]
+    subprocess.run(["rustc", *flags, ROOT / "scripts/fma_peak.rs"], check=True)
+    return float(last_result(folder / "peak")["gflops"]) * 1e9 * CORES
 
 
-def measure(args: argparse.Namespace, workload: Workload) -> dict[str, list[Sample]]:
-    limit = GRACE_SECONDS + 4 * args.seconds
-    probe = run_gradwell(args.binary, workload, workload.probe_steps, limit)
-    steps = max(100, round(probe.examples_per_second / workload.batch_size * args.seconds))
-    samples: dict[str, list[Sample]] = {trainer: [] for trainer in TRAINERS}
-    for number in range(args.rounds):
-        # Rotating the order spreads any drift of the machine over all trainers.
-        first = number % len(TRAINERS)
-        for trainer in TRAINERS[first:] + TRAINERS[:first]:
-            if trainer == "gradwell":
-                sample = run_gradwell(args.binary, workload, steps, limit)
-            else:
-                sample = run_peer(args.peers, trainer, workload, args.seconds, limit)
-            samples[trainer].append(sample)
-            rate = f"{sample.examples_per_second:,.0f} examples/s"
-            print(f"{workload.name}, round {number + 1}: {trainer} {rate}", file=sys.stderr)
-    return samples
+def spread(values: list[float], digits: int = 0) -> str:
+    low, middle, high = (f"{each(values):,.{digits}f}" for each in (min, statistics.median, max))
+    return f"{middle} ({low} to {high})"
 
 
-def report(workload: Workload, samples: dict[str, list[Sample]]) -> bool:
-    """Prints a Markdown table, and returns whether the workload's targets are met."""
-    rates = {name: [run.examples_per_second for run in runs] for name, runs in samples.items()}
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    print(f"\n| {workload.name}, 1 ps + {workload.workers} | examples/s | range | gradwell is |")
-    print("|---|--:|--:|--:|")
-    for name, median in medians.items():
-        spread = f"{min(rates[name]):,.0f} to {max(rates[name]):,.0f}"
-        print(f"| {name} | {median:,.0f} | {spread} | {medians['gradwell'] / median:.2f}x |")
+class Bench:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.binary, self.rounds, self.seconds = args.binary, args.rounds, args.seconds
+        self.folder, self.workloads, self.peak = folder, workloads(folder), fma_peak(folder)
+        self.ratios: dict[str, float] = {}
+        self.verdicts: list[tuple[str, float, float]] = []
 
-    ratio = medians["gradwell"] / max(medians[peer] for peer in PEERS)
-    fast = ratio >= workload.target_ratio
-    target = verdict(f"at least {workload.target_ratio:g}x", fast)
-    print(f"\n- {ratio:.2f}x the faster peer{target}")
+    def alternate(self, title: str, entrants: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
+        results: dict[str, list[T]] = {name: [] for name in entrants}
+        names = list(entrants)
+        for number in range(self.rounds):
+            # Rotating the order spreads any drift of the machine over all of them.
+            for name in names[number % len(names) :] + names[: number % len(names)]:
+                print(f"{title}, round {number + 1}: {name}", file=sys.stderr)
+                results[name].append(entrants[name]())
+        return results
 
-    peak = max(run.ps_peak_mb or 0.0 for run in samples["gradwell"])
-    small, target = True, ""
-    if workload.target_ps_mb is not None:
-        small = 0 < peak < workload.target_ps_mb
-        target = verdict(f"under {workload.target_ps_mb:g} MB", small)
-    print(f"- peak RSS of gradwell's ps: {peak:.1f} MB{target}", flush=True)
-    return fast and small
+    def gradwell(self, workload: Workload, shape: Shape) -> Callable[[], dict[str, float]]:
+        timed = runs.timed(self.binary, workload, shape, self.seconds)
 
+        def run() -> dict[str, float]:
+            result = timed()
+            rate = result.summary["examples_per_second"]
+            return {"examples_per_second": rate, "peak_rss_mb": sum(result.peak_mb.values())}
 
-def verdict(target: str, met: bool) -> str:
-    return f" (target: {target}, {'met' if met else 'MISSED'})"
+        return run
 
+    def race(self, title: str) -> None:
+        name, shape, peers, target = RACES[title]
+        entrants = {"gradwell": self.gradwell(self.workloads[name], shape)}
+        if shape.ps + shape.workers > 1:
+            over_tcp = Shape(shape.ps, shape.workers, ("--tcp_only",))
+            entrants["gradwell --tcp_only"] = self.gradwell(self.workloads[name], over_tcp)
+        for peer in peers:
+            options = [f"--workers={shape.workers}", f"--seconds={self.seconds}"]
+            entrants[peer] = partial(last_result, PEERS / "run", peer, name, *options)
+        results = self.alternate(title, entrants)
 
-def cpu_name() -> str:
-    _, _, rest = Path("/proc/cpuinfo").read_text().partition("model name")
-    return rest.partition("\n")[0].strip(": \t") or os.uname().machine
+        def column(entrant: str, key: str = "examples_per_second") -> list[float]:
+            return [result[key] for result in results[entrant]]
 
+        def best(pick: Callable[[list[float]], float], key: str = "examples_per_second") -> float:
+            return pick([statistics.median(column(peer, key)) for peer in peers])
 
-def build() -> Path:
-    command = ["cargo", "build", "--release", "--locked"]
-    subprocess.run(command, cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "gradwell"
+        forward, first_layer = MULTIPLY_ADDS[name]
+        print(f"\n| {title} | examples/s | to the faster peer | of FMA peak | MiB |")
+        print("|---|--:|--:|--:|--:|")
+        for entrant in results:
+            rate = statistics.median(column(entrant))
+            share = rate * 2 * (3 * forward - first_layer) / self.peak
+            memory = statistics.median(column(entrant, "peak_rss_mb"))
+            cells = [spread(column(entrant)), f"{rate / best(max):.2f}", f"{share:.0%}"]
+            print(f"| {entrant} | {' | '.join(cells)} | {memory:,.0f} |", flush=True)
+        self.ratios[title] = statistics.median(column("gradwell")) / best(max)
+        self.verdicts.append((title, self.ratios[title], target))
+        if title == "toy":
+            ours, theirs = self.first_steps(), best(min, "seconds_to_first_step")
+            print(f"\nFirst step after {spread(ours, 3)} s; the better peer's after {theirs} s.")
+            self.verdicts.append(("toy: first step", theirs / statistics.median(ours), 50))
+            memory = statistics.median(column("gradwell", "peak_rss_mb"))
+            self.verdicts.append(("toy: memory", best(min, "peak_rss_mb") / memory, 20))
+
+    def first_steps(self) -> list[float]:
+        def once() -> float:
+            shape, toy = Shape(1, 1, ("--log_level=debug",)), self.workloads["toy"]
+            events = run_gradwell(self.binary, toy, shape, {"train.max_steps": 1}).events
+            return min(float(e["after"]) for e in events if e["message"] == "applying step 0")
+
+        return [once() for _ in range(3 * self.rounds)]
+
+    def examples_needed(self, name: str, seed: int) -> float:
+        (accuracy, every), workload = REFERENCE_ACCURACY[name], self.workloads[name]
+        reached: list[int] = []
+
+        def is_enough(log: Path) -> bool:
+            scores = [event for event in runs.json_lines(log) if "evaluated_step" in event]
+            reached.extend(e["evaluated_step"] for e in scores if e["accuracy"] >= accuracy)
+            return bool(reached)
+
+        settings: dict[str, object] = {"seed": seed, "train.epochs": 20}
+        settings["evaluate.every_steps"] = every
+        run_gradwell(self.binary, workload, RACES[name][1], settings, is_enough)
+        if not reached:
+            raise RunFailed(f"{name} did not reach {accuracy} in 20 epochs")
+        return reached[0] * workload.batch_size
+
+    def accuracy(self, name: str) -> None:
+        """The peer is credited with the few examples that training without staleness needs."""
+        ours = [self.examples_needed(name, seed) for seed in range(self.rounds)]
+        command = [PEERS / "accuracy", name, *REFERENCE_ACCURACY[name]]
+        theirs = [last_result(*command, seed)["examples"] for seed in range(self.rounds)]
+        print(f"\n{name} reaches {REFERENCE_ACCURACY[name][0]} after {spread(ours)} examples,")
+        print(f"and PyTorch in one process after {spread(theirs)}.", flush=True)
+        ratio = self.ratios[name] * statistics.median(theirs) / statistics.median(ours)
+        self.verdicts.append((f"{name}: time to accuracy", ratio, ACCURACY_SHARE * RACES[name][3]))
+
+    def wire(self) -> None:
+        ours = partial(wire.gradwell, self.binary, self.folder, self.seconds)
+        entrants: dict[str, Callable[[], float]] = {
+            "gradwell": partial(ours, ()),
+            "gradwell --tcp_only": partial(ours, ("--tcp_only",)),
+            "raw TCP": partial(wire.raw_tcp, min(2.0, self.seconds)),
+        }
+        results = self.alternate("wire", entrants)
+        print("\n| 16 MiB each way | GB/s |\n|---|--:|")
+        for name, rates in results.items():
+            print(f"| {name} | {spread(rates, 2)} |")
+        _, over_tcp, raw = map(statistics.median, results.values())
+        self.verdicts.append(("large pushes and pulls over TCP", over_tcp / raw, 0.6))
+
+    def parse(self) -> None:
+        command = [ROOT / "scripts/bench-parse", "--binary", self.binary]
+        rates = [last_result(*command)["mb_per_second"] for _ in range(self.rounds)]
+        print(f"\nCriteo-shaped text: {spread(rates)} MB/s on one core.")
+        self.verdicts.append(("parsing and encoding, MB/s", statistics.median(rates), 200))
+
+    def run(self, parts: list[str]) -> bool:
+        print(
+            f"{CORES} cores of {runs.cpu_name()}, whose FMA peak is {self.peak / 1e9:.0f} GFLOP/s."
+        )
+        print(f"Medians (and ranges) of {self.rounds} runs of {self.seconds:g} s.")
+        for title in RACES:
+            needs_accuracy = "accuracy" in parts and title in REFERENCE_ACCURACY
+            if title in parts or needs_accuracy:
+                self.race(title)
+            if needs_accuracy:
+                self.accuracy(title)
+        for part, measure in [("wire", self.wire), ("parse", self.parse)]:
+            if part in parts:
+                measure()
+        print("\n| measure | result | target | |\n|---|--:|--:|---|")
+        for name, result, target in self.verdicts:
+            met = "met" if result >= target else "MISSED"
+            print(f"| {name} | {result:.2f} | {target:.3g} | {met} |")
+        return all(result >= target for _, result, target in self.verdicts)
 
 
 def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser, parts = argparse.ArgumentParser("scripts/bench", description=__doc__), [*RACES, *OTHERS]
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default all")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each trainer; default 3")
     parser.add_argument("--seconds", type=float, default=10.0, help="timed window; default 10")
     parser.add_argument("--binary", type=Path, help="default: build the release binary")
-    parser.add_argument(
-        "--peers",
-        type=Path,
-        default=ROOT.parent / "shared" / "peers",
-        help="the peers' kit, after its ./setup; default ../shared/peers",
-    )
     args = parser.parse_args()
-    for name in args.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"there is no workload {name!r}; use {' or '.join(WORKLOADS)}")
-    if args.rounds < 1 or not 0 < args.seconds <= 3600:
-        parser.error("--rounds must be at least 1, and --seconds above 0 and at most 3600")
-    if not (args.peers / "run").is_file():
-        parser.error(f"{args.peers / 'run'} is missing; give the peers' kit with --peers")
-    args.peers = args.peers.resolve()
+    for name in set(args.parts) - set(parts):
+        parser.error(f"there is no part {name!r}; use any of {', '.join(parts)}")
+    if args.rounds < 1 or not 0 < args.seconds <= 600:
+        parser.error("--rounds must be at least 1, and --seconds above 0 and at most 600")
+    args.parts = args.parts or parts
     return args
 
 
@@ -247,16 +243,15 @@ def main() -> int:
     args = parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
-        args.binary = args.binary.resolve() if args.binary else build()
-        print(f"{CORES} cores of {cpu_name()}; medians of {args.rounds} runs of {args.seconds:g} s")
-        workloads = [WORKLOADS[name] for name in args.workloads or WORKLOADS]
-        met = [report(workload, measure(args, workload)) for workload in workloads]
+        args.binary = args.binary.resolve() if args.binary else runs.build()
+        subprocess.run([PEERS / "setup"], stdout=sys.stderr, check=True)
+        with tempfile.TemporaryDirectory() as folder:
+            return 0 if Bench(args, Path(folder)).run(args.parts) else 1
     except (RunFailed, OSError, subprocess.CalledProcessError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

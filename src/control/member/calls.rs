@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::control::links::{Line, Links};
-use crate::control::{MemberWork, Pulled, Unit, Work};
+use crate::control::{MemberWork, Now, Pulled, Unit, Work};
 use crate::job::Wire;
 use crate::protocol::{
     Answer, Blob, Code, Era, Message, Outcome, Pull, Push, Reply, Request, Tensors,
@@ -21,8 +21,7 @@ pub struct Calls {
     counter: u64,
     /// `None` from when a shard refuses the era until the leader names one again.
     era: Option<Era>,
-    open: Option<u64>,
-    answers: Vec<Option<Tensors>>,
+    open: Option<u64>, pub sent_at: Now, answers: Vec<Option<Tensors>>,
     response: Option<Response>,
     /// The frozen variables are pulled once in an era.
     frozen: Arc<Vec<f32>>,
@@ -68,7 +67,7 @@ impl Calls {
         let Some(era) = self.era else { return };
         self.counter += 1;
         (self.open, self.answers) = (Some(self.counter), vec![None; shards]);
-        self.awaits_frozen = pull.is_some() && self.frozen_era != Some(era);
+        self.sent_at = links.io.now; self.awaits_frozen = pull.is_some() && self.frozen_era != Some(era);
         for shard in 0..shards {
             let pull = pull.map(|(step, units)| {
                 let ids = units

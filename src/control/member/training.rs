@@ -1,5 +1,6 @@
 //! A worker's loop: pull, compute, push. One round is one step, with all of the worker's lanes.
 //!
+//! With overlap, a push brings the weights for the round after next, and the next is computed meanwhile.
 //! A round can be dropped at any moment and begun again, since shards ignore repeats.
 
 use std::ops::Range;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use tracing::debug;
 
 use super::calls::{Calls, Response};
-use super::reading::{Reading, Run};
+use super::pace::Pace; use super::reading::{Reading, Run};
 use crate::control::io::Io;
 use crate::control::links::Links;
 use crate::control::{Computed, Kit, MemberDone, MemberWork, Now, Unit};
@@ -24,25 +25,20 @@ struct Round {
     units: Vec<Arc<Unit>>,
 }
 
-#[derive(Default)]
-enum Stage {
-    #[default]
-    Idle,
-    Pulling(Round),
-    /// At the lane with this position.
-    Computing(Round, Arc<[Tensors]>, usize),
-    /// With the next round, if its pull went with the push.
-    Pushing(Round, Option<Round>),
-}
+/// A round with its weights.
+struct Loaded { round: Round, answers: Arc<[Tensors]>,
+/// The steps that shard 0 had taken when they were pulled.
+pulled_at: u64,
+/// Of the lane whose turn it is.
+position: usize }
+
+/// The request that is out with the shards.
+struct Exchange { pushed: Option<Loaded>, pulled: Option<Round> }
 
 #[derive(Default)]
-pub struct Training {
-    stage: Stage,
-    reading: Reading,
-    /// Outlives a dropped round, so that only one batch is ever being computed.
-    computing: Option<u64>,
-    computed: Option<Computed>,
-    finished: Ledger,
+pub struct Training { exchange: Option<Exchange>, ready: Option<Loaded>, current: Option<Loaded>, reading: Reading,
+/// Outlives a dropped round, so that only one batch is ever being computed.
+computing: Option<u64>, computed: Option<Computed>, finished: Ledger,
     started: bool,
     urgent: bool,
     losses: Losses,
@@ -50,11 +46,9 @@ pub struct Training {
     /// Finished steps, in all eras.
     clock: u64,
     pub clock_limit: Option<u64>,
-    /// The steps that shard 0 had taken when the round's weights were pulled.
-    pulled_at: u64,
+    
     staleness: Staleness,
-    computing_since: Now,
-    batch_micros: u64,
+    computing_since: Now, pub pace: Pace,
 }
 
 impl Training {
@@ -67,7 +61,7 @@ impl Training {
     }
 
     pub fn interrupt(&mut self) {
-        (self.stage, self.computed) = (Stage::Idle, None);
+        (self.exchange, self.ready, self.current, self.computed) = (None, None, None, None);
     }
 
     pub fn awaits(&self, token: u64) -> bool {
@@ -80,12 +74,11 @@ impl Training {
             .take_if(|computing| *computing == token)
             .is_some()
         {
-            let micros = (now - self.computing_since).as_micros() as u64;
-            self.batch_micros = (self.batch_micros * 7 + micros) / 8;
+            self.pace.computed(now - self.computing_since);
         }
         match done {
             MemberDone::Read(units) => self.reading.done(units, now),
-            MemberDone::Computed(computed) if matches!(self.stage, Stage::Computing(..)) => {
+            MemberDone::Computed(computed) if self.current.is_some() => {
                 self.computed = Some(computed);
             }
             _ => {}
@@ -103,44 +96,19 @@ impl Training {
         if self.lacks_a_lane_of(share) {
             self.interrupt();
         }
-        match std::mem::take(&mut self.stage) {
-            Stage::Computing(round, answers, position) => match self.computed.take() {
-                Some(computed) => {
-                    let next = may_begin.then_some(share);
-                    self.push(
-                        kit,
-                        (round, answers, position),
-                        computed,
-                        next,
-                        calls,
-                        links,
-                    );
-                }
-                None => self.stage = Stage::Computing(round, answers, position),
-            },
-            Stage::Idle => {}
-            waiting => match calls.take_response() {
-                Some(response) => self.responded(kit, share, waiting, response, calls, links),
-                None => self.stage = waiting,
-            },
-        }
-        if !may_begin {
-            return;
-        }
-        if matches!(self.stage, Stage::Idle)
-            && self.computing.is_none()
-            && let Some(round) = self.next_round(share, None)
-        {
-            calls.request(
-                kit.shards,
-                kit.blueprint.job.train.wire,
-                |_| None,
-                Some((round.step, &round.units)),
-                links,
-            );
-            self.stage = Stage::Pulling(round);
-        }
-        let wanted = self.wanted(kit, share);
+        if self.exchange.is_some() && let Some(response) = calls.take_response() { self.responded(kit, share, response, calls); }
+let (train, is_sync) = (&kit.blueprint.job.train, kit.blueprint.mode() == Mode::Sync);
+let overlaps = self.pace.overlaps(train);
+if self.exchange.is_none() && let Some(computed) = self.computed.take() {
+// With several shards, naming the next sync step must wait until all have answered this one.
+let may_pull = may_begin && (overlaps || self.ready.is_none()) && (!is_sync || kit.shards == 1);
+self.push(kit, computed, may_pull.then_some(share), calls, links); }
+if !may_begin { return; }
+if self.current.is_none() && self.computing.is_none() && let Some(loaded) = self.ready.take() { self.compute(kit, loaded, calls, links); }
+if self.exchange.is_none() && self.ready.is_none() && (overlaps || self.computing.is_none()) && let Some(round) = self.next_round(share) {
+calls.request(kit.shards, train.wire, |_| None, Some((round.step, &round.units)), links);
+self.exchange = Some(Exchange { pushed: None, pulled: Some(round) }); }
+let wanted = self.wanted(kit, share);
         self.reading.advance(&wanted, kit, calls, links);
     }
 
@@ -149,15 +117,14 @@ impl Training {
         let Share::Lanes { lanes, .. } = share else {
             return false;
         };
-        let lacks = |round: &Round| lanes.iter().any(|lane| !round.lanes.contains(lane));
-        match &self.stage {
-            Stage::Idle => false,
-            Stage::Pulling(round) | Stage::Computing(round, ..) => lacks(round),
-            Stage::Pushing(round, next) => lacks(round) || next.as_ref().is_some_and(lacks),
-        }
-    }
+        self.in_hand().any(|round| lanes.iter().any(|lane| !round.lanes.contains(lane))) }
 
-    /// What is left of the share, in order.
+/// The rounds that have begun and are not finished.
+fn in_hand(&self) -> impl Iterator<Item = &Round> { let exchange = self.exchange.as_ref();
+let loaded = exchange.and_then(|exchange| exchange.pushed.as_ref()).into_iter().chain(&self.current).chain(&self.ready);
+loaded.map(|loaded| &loaded.round).chain(exchange.and_then(|exchange| exchange.pulled.as_ref())) }
+
+/// What is left of the share, in order.
     fn remaining<'a>(&'a self, share: &'a Share) -> impl Iterator<Item = Range<u64>> + 'a {
         let runs = match share {
             Share::Nothing => &[],
@@ -182,16 +149,16 @@ impl Training {
             .collect()
     }
 
-    /// The first unfinished step other than `pushed`, if its batches are read.
-    fn next_round(&self, share: &Share, pushed: Option<u64>) -> Option<Round> {
-        let clock = self.clock + u64::from(pushed.is_some());
+    /// The first unfinished step that has not begun, if its batches are read.
+    fn next_round(&self, share: &Share) -> Option<Round> {
+        let clock = self.clock + self.in_hand().count() as u64;
         if self.clock_limit.is_some_and(|limit| clock >= limit) {
             return None;
         }
         let step = self
             .remaining(share)
             .flatten()
-            .find(|step| Some(*step) != pushed)?;
+            .find(|&step| self.in_hand().all(|round| round.step != step))?;
         let lanes = match share {
             Share::Lanes { lanes, .. } => lanes.clone(),
             _ => vec![0],
@@ -203,77 +170,32 @@ impl Training {
         Some(Round { step, lanes, units })
     }
 
-    fn responded(
-        &mut self,
-        kit: &Arc<Kit>,
-        share: &Share,
-        stage: Stage,
-        response: Response,
-        calls: &mut Calls,
-        links: &mut Links,
-    ) {
-        let unfinished = self.remaining(share).count();
-        let mut pulled = None;
-        match (stage, response) {
-            (_, Response::MoveOn(step)) => self.finished.add(0..step),
-            (Stage::Pulling(round), Response::Done(answers)) => pulled = Some((round, answers)),
-            (Stage::Pushing(Round { step, .. }, next), Response::Done(answers)) => {
-                let (first, missed) = match kit.blueprint.mode() {
-                    Mode::Sync => (0, 0),
-                    Mode::Async => (step, calls.shard_steps.saturating_sub(self.pulled_at + 1)),
-                };
-                self.staleness.add(Staleness {
-                    sum: missed,
-                    count: 1,
-                    max: missed,
-                });
-                self.clock += 1;
-                self.urgent |= self.clock_limit.is_some();
-                self.finished.add(first..step + 1);
-                pulled = next.map(|round| (round, answers));
-            }
-            _ => {}
-        }
-        self.urgent |= self.remaining(share).count() < unfinished;
-        if let Some((round, answers)) = pulled {
-            (self.started, self.pulled_at) = (true, calls.shard_steps);
-            self.compute(kit, (round, answers, 0), calls, links);
-        }
-    }
+    fn responded(&mut self, kit: &Kit, share: &Share, response: Response, calls: &Calls) {
+let Some(Exchange { pushed, pulled }) = self.exchange.take() else { return };
+let unfinished = self.remaining(share).count();
+match response {
+Response::MoveOn(step) => self.finished.add(0..step),
+Response::Done(answers) => {
+if let Some(Loaded { round: Round { step, .. }, pulled_at, .. }) = pushed {
+let (first, missed) = match kit.blueprint.mode() { Mode::Sync => (0, 0), Mode::Async => (step, calls.shard_steps.saturating_sub(pulled_at + 1)) };
+self.staleness.add(Staleness { sum: missed, count: 1, max: missed });
+self.clock += 1; self.urgent |= self.clock_limit.is_some(); self.finished.add(first..step + 1); }
+if let Some(round) = pulled { self.started = true; self.ready = Some(Loaded { round, answers, pulled_at: calls.shard_steps, position: 0 }); } } }
+self.urgent |= self.remaining(share).count() < unfinished; }
 
-    fn compute(
-        &mut self,
-        kit: &Arc<Kit>,
-        (round, answers, position): (Round, Arc<[Tensors]>, usize),
-        calls: &mut Calls,
-        links: &mut Links,
-    ) {
-        let work = MemberWork::Compute {
-            kit: kit.clone(),
-            unit: round.units[position].clone(),
-            pulled: calls.pulled(answers.clone(), position),
-            step: round.step,
-            lane: round.lanes[position],
-        };
-        (self.computing, self.computing_since) = (Some(calls.run(work, links)), links.io.now);
-        self.stage = Stage::Computing(round, answers, position);
-    }
+fn compute(&mut self, kit: &Arc<Kit>, loaded: Loaded, calls: &mut Calls, links: &mut Links) {
+let Loaded { round, answers, position, .. } = &loaded;
+let work = MemberWork::Compute { kit: kit.clone(), unit: round.units[*position].clone(), pulled: calls.pulled(answers.clone(), *position), step: round.step, lane: round.lanes[*position] };
+(self.computing, self.computing_since) = (Some(calls.run(work, links)), links.io.now);
+self.current = Some(loaded); }
 
-    fn push(
-        &mut self,
-        kit: &Arc<Kit>,
-        (round, answers, position): (Round, Arc<[Tensors]>, usize),
-        Computed {
-            mut gradients,
-            pass,
-        }: Computed,
-        next_from: Option<&Share>,
-        calls: &mut Calls,
-        links: &mut Links,
-    ) {
-        let (step, lane) = (round.step, round.lanes[position]);
-        let rows = round.units[position].rows() as u32;
-        if let Some(pass) = pass {
+/// After a round's last lane, it also pulls for the next round of `next_from`.
+fn push(&mut self, kit: &Arc<Kit>, Computed { mut gradients, pass }: Computed, next_from: Option<&Share>, calls: &mut Calls, links: &mut Links) {
+let next = next_from.and_then(|share| self.next_round(share));
+let Some(mut loaded) = self.current.take() else { return };
+let Loaded { round, position, .. } = &loaded;
+let (step, lane, rows) = (round.step, round.lanes[*position], round.units[*position].rows() as u32);
+if let Some(pass) = pass {
             self.losses.sum += f64::from(pass.loss) * f64::from(rows);
             self.losses.rows += u64::from(rows);
             let is_shown =
@@ -286,12 +208,7 @@ impl Training {
             }
         }
         let is_last = position + 1 == round.lanes.len();
-        // With several shards, naming the next sync step must wait until all have answered this one.
-        let is_sync = kit.blueprint.mode() == Mode::Sync;
-        let next = next_from
-            .filter(|_| is_last && (!is_sync || kit.shards == 1))
-            .and_then(|share| self.next_round(share, Some(step)))
-            .filter(|next| !is_sync || next.step > step);
+        let next = next.filter(|next| is_last && (kit.blueprint.mode() == Mode::Async || next.step > step));
         debug!("pushing step {step}, lane {lane}: {rows} rows");
         let push = |shard: usize| {
             Some(Push {
@@ -309,15 +226,11 @@ impl Training {
             links,
         );
         if is_last {
-            self.stage = Stage::Pushing(round, next);
-        } else {
-            calls.cancel();
-            self.compute(kit, (round, answers, position + 1), calls, links);
-        }
+            loaded.answers = Arc::default(); self.exchange = Some(Exchange { pushed: Some(loaded), pulled: next }); } else { calls.cancel(); loaded.position += 1; self.compute(kit, loaded, calls, links); }
     }
 
     pub fn is_pushing(&self) -> bool {
-        matches!(self.stage, Stage::Pushing(..))
+        self.exchange.as_ref().is_some_and(|exchange| exchange.pushed.is_some())
     }
 
     pub fn is_computing(&self) -> bool {
@@ -359,8 +272,7 @@ impl Training {
             std::mem::take(&mut self.watched),
         );
         let (clock, batch_micros, staleness) = (
-            self.clock,
-            self.batch_micros,
+            self.clock, self.pace.batch.as_micros() as u64,
             std::mem::take(&mut self.staleness),
         );
         Report {

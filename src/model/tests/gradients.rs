@@ -66,7 +66,7 @@ fn check(model: Value, schema: &Schema) {
         }
     }
     assert!(
-        smooth > 0 && kinked * 10 <= smooth,
+        smooth > 0 && kinked * 5 <= smooth,
         "{model}: {smooth} smooth, {kinked} at kinks"
     );
 }

@@ -1,0 +1,68 @@
+"""Two network namespaces joined by a link that delays each packet. Needs root and /dev/net/tun.
+
+The delay is in user space, since many kernels come without netem.
+"""
+
+import fcntl
+import os
+import queue
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+TUNSETIFF, TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
+MTU = 65_000
+ADDRESSES = ("10.0.0.1", "10.0.0.2")
+
+
+def carry(source: int, target: int, seconds: float) -> None:
+    packets: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+
+    def take() -> None:
+        with suppress(OSError):
+            while packet := os.read(source, MTU):
+                packets.put((time.monotonic() + seconds, packet))
+
+    def deliver() -> None:
+        with suppress(OSError):
+            while True:
+                due, packet = packets.get()
+                time.sleep(max(0.0, due - time.monotonic()))
+                os.write(target, packet)
+
+    for loop in (take, deliver):
+        threading.Thread(target=loop, daemon=True).start()
+
+
+@contextmanager
+def two_machines(seconds_each_way: float) -> Iterator[dict[str, list[str]]]:
+    """For each address, the words that run a command on its machine."""
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    machines, ends = {}, []
+    with ExitStack() as held:
+        for number, address in enumerate(ADDRESSES):
+            command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+            holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            held.enter_context(holder)
+            assert holder.stdout
+            holder.stdout.readline()
+            name = f"gw{holder.pid}-{number}"
+            # The device goes with its namespace, which also ends the threads that use it.
+            ends.append(os.open("/dev/net/tun", os.O_RDWR))
+            fcntl.ioctl(
+                ends[-1], TUNSETIFF, struct.pack("16sH22x", name.encode(), TUN_WITHOUT_HEADER)
+            )
+            subprocess.run(["ip", "link", "set", name, "netns", str(holder.pid)], check=True)
+            machines[address] = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+            setup = (
+                f"link set lo up\nlink set {name} up mtu {MTU}\naddress add {address}/24 dev {name}"
+            )
+            subprocess.run(
+                [*machines[address], "ip", "-batch", "-"], input=setup, text=True, check=True
+            )
+        carry(ends[0], ends[1], seconds_each_way)
+        carry(ends[1], ends[0], seconds_each_way)
+        yield machines
