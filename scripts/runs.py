@@ -143,7 +143,8 @@ def run_gradwell(
             *shape.flags,
         ]
         processes, start = {}, time.time()
-        for role, index in ((role, index) for role in hosts for index in range(len(hosts[role]))):
+        places = [(role, index) for role in hosts for index in range(len(hosts[role]))]
+        for role, index in places:
             log = scratch / f"{role}-{index}.log"
             identity = [f"--job_name={role}", f"--task_index={index}"]
             processes[log] = running.enter_context(started(command + identity, log))

@@ -94,8 +94,11 @@ fn validate_mode(
         mode != Some(Mode::Sync) || train.max_staleness.is_none(),
         "train.max_staleness is set, but sync training is never stale; remove it, or use train.mode async"
     );
-    ensure!(train.overlap != Some(true) || (mode != Some(Mode::Sync) && train.max_staleness.is_none()),
-"train.overlap makes weights staler, so it needs train.mode async without train.max_staleness; remove it"); if train.lane_rates.is_empty() {
+    ensure!(
+        train.overlap != Some(true) || (mode != Some(Mode::Sync) && train.max_staleness.is_none()),
+        "train.overlap makes weights staler, so it needs train.mode async without train.max_staleness; remove it"
+    );
+    if train.lane_rates.is_empty() {
         return Ok(());
     }
     ensure!(

@@ -42,9 +42,9 @@ pub struct TrainSpec {
     pub batches_per_step: Option<u32>,
     /// Async only: how many steps a worker may be ahead of the slowest.
     pub max_staleness: Option<u64>,
-/// Async only: a worker computes while its last push travels, on weights that are one step
-/// older. Left out: when the network takes a noticeable part of a step.
-pub overlap: Option<bool>,
+    /// Async only: a worker computes while its last push travels, on weights that are one step
+    /// older. Left out: when the network takes a noticeable part of a step.
+    pub overlap: Option<bool>,
     /// Sync only: workers without a lane repeat the slowest lanes.
     pub backups: bool,
     /// Sync SGD only: a factor on the learning rate for each lane.
@@ -82,7 +82,8 @@ impl Default for TrainSpec {
             max_steps: None,
             batch_size: 128,
             batches_per_step: None,
-            max_staleness: None, overlap: None,
+            max_staleness: None,
+            overlap: None,
             backups: true,
             lane_rates: Vec::new(),
             local_steps: 1,

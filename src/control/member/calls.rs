@@ -21,7 +21,9 @@ pub struct Calls {
     counter: u64,
     /// `None` from when a shard refuses the era until the leader names one again.
     era: Option<Era>,
-    open: Option<u64>, pub sent_at: Now, answers: Vec<Option<Tensors>>,
+    open: Option<u64>,
+    pub sent_at: Now,
+    answers: Vec<Option<Tensors>>,
     response: Option<Response>,
     /// The frozen variables are pulled once in an era.
     frozen: Arc<Vec<f32>>,
@@ -67,7 +69,8 @@ impl Calls {
         let Some(era) = self.era else { return };
         self.counter += 1;
         (self.open, self.answers) = (Some(self.counter), vec![None; shards]);
-        self.sent_at = links.io.now; self.awaits_frozen = pull.is_some() && self.frozen_era != Some(era);
+        self.sent_at = links.io.now;
+        self.awaits_frozen = pull.is_some() && self.frozen_era != Some(era);
         for shard in 0..shards {
             let pull = pull.map(|(step, units)| {
                 let ids = units

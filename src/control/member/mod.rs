@@ -2,7 +2,8 @@
 
 mod calls;
 mod chores;
-mod pace; mod reading;
+mod pace;
+mod reading;
 mod training;
 
 use std::sync::Arc;
@@ -149,7 +150,12 @@ impl Member {
                 self.calls.answered(shard, reply)?;
                 if is_awaited {
                     let is_last = self.calls.open_request().is_none();
-                    self.stopwatch.answered(shard, held, is_last, links.io.now); if is_last { self.training.pace.travelled((links.io.now - self.calls.sent_at).saturating_sub(held)); }
+                    self.stopwatch.answered(shard, held, is_last, links.io.now);
+                    if is_last {
+                        self.training
+                            .pace
+                            .travelled((links.io.now - self.calls.sent_at).saturating_sub(held));
+                    }
                 }
             }
             Signal::Heard(Line::Exchange(shard), Message::Notice(notice)) => {
@@ -371,7 +377,10 @@ impl Member {
 
     fn activity(&self) -> Activity {
         match self.orders.chore {
-            None if self.training.is_computing() => Activity::Computing, _ if self.calls.open_request().is_some() => Activity::Exchanging, Some(_) => Activity::Chore, None if self.training.is_reading() => Activity::Reading,
+            None if self.training.is_computing() => Activity::Computing,
+            _ if self.calls.open_request().is_some() => Activity::Exchanging,
+            Some(_) => Activity::Chore,
+            None if self.training.is_reading() => Activity::Reading,
             None => Activity::Waiting,
         }
     }

@@ -30,7 +30,8 @@ impl Pace {
 
     pub fn overlaps(&self, train: &TrainSpec) -> bool {
         let trip = self.trips.into_iter().min().unwrap_or_default();
-        let pays = trip.min(self.batch) >= LEAST_SAVING.max(trip.max(self.batch).mul_f64(LEAST_SHARE));
+        let pays =
+            trip.min(self.batch) >= LEAST_SAVING.max(trip.max(self.batch).mul_f64(LEAST_SHARE));
         let is_free = train.mode == Some(Mode::Async) && train.max_staleness.is_none();
         is_free && train.overlap.unwrap_or(pays && train.local_steps == 1)
     }
@@ -42,11 +43,27 @@ mod tests {
 
     #[test]
     fn only_a_steadily_slow_network_beside_real_work_is_overlapped() {
-        let train = TrainSpec { mode: Some(Mode::Async), ..TrainSpec::default() };
-        let pace = |batch, trip| Pace { batch: Duration::from_micros(batch), trips: [Duration::from_micros(trip); TRIPS] };
+        let train = TrainSpec {
+            mode: Some(Mode::Async),
+            ..TrainSpec::default()
+        };
+        let pace = |batch, trip| Pace {
+            batch: Duration::from_micros(batch),
+            trips: [Duration::from_micros(trip); TRIPS],
+        };
         let mut distant = pace(30_000, 2000);
-        assert!(distant.overlaps(&train) && !distant.overlaps(&TrainSpec { max_staleness: Some(9), ..train.clone() }));
+        assert!(
+            distant.overlaps(&train)
+                && !distant.overlaps(&TrainSpec {
+                    max_staleness: Some(9),
+                    ..train.clone()
+                })
+        );
         distant.travelled(Duration::from_micros(100));
-        assert!([distant, pace(20, 2000), pace(1_000_000, 2000)].iter().all(|pace| !pace.overlaps(&train)));
+        assert!(
+            [distant, pace(20, 2000), pace(1_000_000, 2000)]
+                .iter()
+                .all(|pace| !pace.overlaps(&train))
+        );
     }
 }

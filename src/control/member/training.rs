@@ -9,7 +9,8 @@ use std::sync::Arc;
 use tracing::debug;
 
 use super::calls::{Calls, Response};
-use super::pace::Pace; use super::reading::{Reading, Run};
+use super::pace::Pace;
+use super::reading::{Reading, Run};
 use crate::control::io::Io;
 use crate::control::links::Links;
 use crate::control::{Computed, Kit, MemberDone, MemberWork, Now, Unit};
@@ -26,19 +27,31 @@ struct Round {
 }
 
 /// A round with its weights.
-struct Loaded { round: Round, answers: Arc<[Tensors]>,
-/// The steps that shard 0 had taken when they were pulled.
-pulled_at: u64,
-/// Of the lane whose turn it is.
-position: usize }
+struct Loaded {
+    round: Round,
+    answers: Arc<[Tensors]>,
+    /// The steps that shard 0 had taken when they were pulled.
+    pulled_at: u64,
+    /// Of the lane whose turn it is.
+    position: usize,
+}
 
 /// The request that is out with the shards.
-struct Exchange { pushed: Option<Loaded>, pulled: Option<Round> }
+struct Exchange {
+    pushed: Option<Loaded>,
+    pulled: Option<Round>,
+}
 
 #[derive(Default)]
-pub struct Training { exchange: Option<Exchange>, ready: Option<Loaded>, current: Option<Loaded>, reading: Reading,
-/// Outlives a dropped round, so that only one batch is ever being computed.
-computing: Option<u64>, computed: Option<Computed>, finished: Ledger,
+pub struct Training {
+    exchange: Option<Exchange>,
+    ready: Option<Loaded>,
+    current: Option<Loaded>,
+    reading: Reading,
+    /// Outlives a dropped round, so that only one batch is ever being computed.
+    computing: Option<u64>,
+    computed: Option<Computed>,
+    finished: Ledger,
     started: bool,
     urgent: bool,
     losses: Losses,
@@ -46,9 +59,10 @@ computing: Option<u64>, computed: Option<Computed>, finished: Ledger,
     /// Finished steps, in all eras.
     clock: u64,
     pub clock_limit: Option<u64>,
-    
+
     staleness: Staleness,
-    computing_since: Now, pub pace: Pace,
+    computing_since: Now,
+    pub pace: Pace,
 }
 
 impl Training {
@@ -96,19 +110,48 @@ impl Training {
         if self.lacks_a_lane_of(share) {
             self.interrupt();
         }
-        if self.exchange.is_some() && let Some(response) = calls.take_response() { self.responded(kit, share, response, calls); }
-let (train, is_sync) = (&kit.blueprint.job.train, kit.blueprint.mode() == Mode::Sync);
-let overlaps = self.pace.overlaps(train);
-if self.exchange.is_none() && let Some(computed) = self.computed.take() {
-// With several shards, naming the next sync step must wait until all have answered this one.
-let may_pull = may_begin && (overlaps || self.ready.is_none()) && (!is_sync || kit.shards == 1);
-self.push(kit, computed, may_pull.then_some(share), calls, links); }
-if !may_begin { return; }
-if self.current.is_none() && self.computing.is_none() && let Some(loaded) = self.ready.take() { self.compute(kit, loaded, calls, links); }
-if self.exchange.is_none() && self.ready.is_none() && (overlaps || self.computing.is_none()) && let Some(round) = self.next_round(share) {
-calls.request(kit.shards, train.wire, |_| None, Some((round.step, &round.units)), links);
-self.exchange = Some(Exchange { pushed: None, pulled: Some(round) }); }
-let wanted = self.wanted(kit, share);
+        if self.exchange.is_some()
+            && let Some(response) = calls.take_response()
+        {
+            self.responded(kit, share, response, calls);
+        }
+        let (train, is_sync) = (&kit.blueprint.job.train, kit.blueprint.mode() == Mode::Sync);
+        let overlaps = self.pace.overlaps(train);
+        if self.exchange.is_none()
+            && let Some(computed) = self.computed.take()
+        {
+            // With several shards, naming the next sync step must wait until all have answered this one.
+            let may_pull =
+                may_begin && (overlaps || self.ready.is_none()) && (!is_sync || kit.shards == 1);
+            self.push(kit, computed, may_pull.then_some(share), calls, links);
+        }
+        if !may_begin {
+            return;
+        }
+        if self.current.is_none()
+            && self.computing.is_none()
+            && let Some(loaded) = self.ready.take()
+        {
+            self.compute(kit, loaded, calls, links);
+        }
+        if self.exchange.is_none()
+            && self.ready.is_none()
+            && (overlaps || self.computing.is_none())
+            && let Some(round) = self.next_round(share)
+        {
+            calls.request(
+                kit.shards,
+                train.wire,
+                |_| None,
+                Some((round.step, &round.units)),
+                links,
+            );
+            self.exchange = Some(Exchange {
+                pushed: None,
+                pulled: Some(round),
+            });
+        }
+        let wanted = self.wanted(kit, share);
         self.reading.advance(&wanted, kit, calls, links);
     }
 
@@ -117,14 +160,24 @@ let wanted = self.wanted(kit, share);
         let Share::Lanes { lanes, .. } = share else {
             return false;
         };
-        self.in_hand().any(|round| lanes.iter().any(|lane| !round.lanes.contains(lane))) }
+        self.in_hand()
+            .any(|round| lanes.iter().any(|lane| !round.lanes.contains(lane)))
+    }
 
-/// The rounds that have begun and are not finished.
-fn in_hand(&self) -> impl Iterator<Item = &Round> { let exchange = self.exchange.as_ref();
-let loaded = exchange.and_then(|exchange| exchange.pushed.as_ref()).into_iter().chain(&self.current).chain(&self.ready);
-loaded.map(|loaded| &loaded.round).chain(exchange.and_then(|exchange| exchange.pulled.as_ref())) }
+    /// The rounds that have begun and are not finished.
+    fn in_hand(&self) -> impl Iterator<Item = &Round> {
+        let exchange = self.exchange.as_ref();
+        let loaded = exchange
+            .and_then(|exchange| exchange.pushed.as_ref())
+            .into_iter()
+            .chain(&self.current)
+            .chain(&self.ready);
+        loaded
+            .map(|loaded| &loaded.round)
+            .chain(exchange.and_then(|exchange| exchange.pulled.as_ref()))
+    }
 
-/// What is left of the share, in order.
+    /// What is left of the share, in order.
     fn remaining<'a>(&'a self, share: &'a Share) -> impl Iterator<Item = Range<u64>> + 'a {
         let runs = match share {
             Share::Nothing => &[],
@@ -171,31 +224,89 @@ loaded.map(|loaded| &loaded.round).chain(exchange.and_then(|exchange| exchange.p
     }
 
     fn responded(&mut self, kit: &Kit, share: &Share, response: Response, calls: &Calls) {
-let Some(Exchange { pushed, pulled }) = self.exchange.take() else { return };
-let unfinished = self.remaining(share).count();
-match response {
-Response::MoveOn(step) => self.finished.add(0..step),
-Response::Done(answers) => {
-if let Some(Loaded { round: Round { step, .. }, pulled_at, .. }) = pushed {
-let (first, missed) = match kit.blueprint.mode() { Mode::Sync => (0, 0), Mode::Async => (step, calls.shard_steps.saturating_sub(pulled_at + 1)) };
-self.staleness.add(Staleness { sum: missed, count: 1, max: missed });
-self.clock += 1; self.urgent |= self.clock_limit.is_some(); self.finished.add(first..step + 1); }
-if let Some(round) = pulled { self.started = true; self.ready = Some(Loaded { round, answers, pulled_at: calls.shard_steps, position: 0 }); } } }
-self.urgent |= self.remaining(share).count() < unfinished; }
+        let Some(Exchange { pushed, pulled }) = self.exchange.take() else {
+            return;
+        };
+        let unfinished = self.remaining(share).count();
+        match response {
+            Response::MoveOn(step) => self.finished.add(0..step),
+            Response::Done(answers) => {
+                if let Some(Loaded {
+                    round: Round { step, .. },
+                    pulled_at,
+                    ..
+                }) = pushed
+                {
+                    let (first, missed) = match kit.blueprint.mode() {
+                        Mode::Sync => (0, 0),
+                        Mode::Async => (step, calls.shard_steps.saturating_sub(pulled_at + 1)),
+                    };
+                    self.staleness.add(Staleness {
+                        sum: missed,
+                        count: 1,
+                        max: missed,
+                    });
+                    self.clock += 1;
+                    self.urgent |= self.clock_limit.is_some();
+                    self.finished.add(first..step + 1);
+                }
+                if let Some(round) = pulled {
+                    self.started = true;
+                    self.ready = Some(Loaded {
+                        round,
+                        answers,
+                        pulled_at: calls.shard_steps,
+                        position: 0,
+                    });
+                }
+            }
+        }
+        self.urgent |= self.remaining(share).count() < unfinished;
+    }
 
-fn compute(&mut self, kit: &Arc<Kit>, loaded: Loaded, calls: &mut Calls, links: &mut Links) {
-let Loaded { round, answers, position, .. } = &loaded;
-let work = MemberWork::Compute { kit: kit.clone(), unit: round.units[*position].clone(), pulled: calls.pulled(answers.clone(), *position), step: round.step, lane: round.lanes[*position] };
-(self.computing, self.computing_since) = (Some(calls.run(work, links)), links.io.now);
-self.current = Some(loaded); }
+    fn compute(&mut self, kit: &Arc<Kit>, loaded: Loaded, calls: &mut Calls, links: &mut Links) {
+        let Loaded {
+            round,
+            answers,
+            position,
+            ..
+        } = &loaded;
+        let work = MemberWork::Compute {
+            kit: kit.clone(),
+            unit: round.units[*position].clone(),
+            pulled: calls.pulled(answers.clone(), *position),
+            step: round.step,
+            lane: round.lanes[*position],
+        };
+        (self.computing, self.computing_since) = (Some(calls.run(work, links)), links.io.now);
+        self.current = Some(loaded);
+    }
 
-/// After a round's last lane, it also pulls for the next round of `next_from`.
-fn push(&mut self, kit: &Arc<Kit>, Computed { mut gradients, pass }: Computed, next_from: Option<&Share>, calls: &mut Calls, links: &mut Links) {
-let next = next_from.and_then(|share| self.next_round(share));
-let Some(mut loaded) = self.current.take() else { return };
-let Loaded { round, position, .. } = &loaded;
-let (step, lane, rows) = (round.step, round.lanes[*position], round.units[*position].rows() as u32);
-if let Some(pass) = pass {
+    /// After a round's last lane, it also pulls for the next round of `next_from`.
+    fn push(
+        &mut self,
+        kit: &Arc<Kit>,
+        Computed {
+            mut gradients,
+            pass,
+        }: Computed,
+        next_from: Option<&Share>,
+        calls: &mut Calls,
+        links: &mut Links,
+    ) {
+        let next = next_from.and_then(|share| self.next_round(share));
+        let Some(mut loaded) = self.current.take() else {
+            return;
+        };
+        let Loaded {
+            round, position, ..
+        } = &loaded;
+        let (step, lane, rows) = (
+            round.step,
+            round.lanes[*position],
+            round.units[*position].rows() as u32,
+        );
+        if let Some(pass) = pass {
             self.losses.sum += f64::from(pass.loss) * f64::from(rows);
             self.losses.rows += u64::from(rows);
             let is_shown =
@@ -208,7 +319,8 @@ if let Some(pass) = pass {
             }
         }
         let is_last = position + 1 == round.lanes.len();
-        let next = next.filter(|next| is_last && (kit.blueprint.mode() == Mode::Async || next.step > step));
+        let next = next
+            .filter(|next| is_last && (kit.blueprint.mode() == Mode::Async || next.step > step));
         debug!("pushing step {step}, lane {lane}: {rows} rows");
         let push = |shard: usize| {
             Some(Push {
@@ -226,11 +338,22 @@ if let Some(pass) = pass {
             links,
         );
         if is_last {
-            loaded.answers = Arc::default(); self.exchange = Some(Exchange { pushed: Some(loaded), pulled: next }); } else { calls.cancel(); loaded.position += 1; self.compute(kit, loaded, calls, links); }
+            loaded.answers = Arc::default();
+            self.exchange = Some(Exchange {
+                pushed: Some(loaded),
+                pulled: next,
+            });
+        } else {
+            calls.cancel();
+            loaded.position += 1;
+            self.compute(kit, loaded, calls, links);
+        }
     }
 
     pub fn is_pushing(&self) -> bool {
-        self.exchange.as_ref().is_some_and(|exchange| exchange.pushed.is_some())
+        self.exchange
+            .as_ref()
+            .is_some_and(|exchange| exchange.pushed.is_some())
     }
 
     pub fn is_computing(&self) -> bool {
@@ -272,7 +395,8 @@ if let Some(pass) = pass {
             std::mem::take(&mut self.watched),
         );
         let (clock, batch_micros, staleness) = (
-            self.clock, self.pace.batch.as_micros() as u64,
+            self.clock,
+            self.pace.batch.as_micros() as u64,
             std::mem::take(&mut self.staleness),
         );
         Report {
