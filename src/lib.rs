@@ -18,6 +18,7 @@ mod role;
 mod rpc;
 mod shard;
 mod storage;
+mod warm;
 
 pub use cli::main;
 

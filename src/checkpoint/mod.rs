@@ -22,7 +22,7 @@ pub use crate::protocol::{Name, Part};
 pub use claim::Claim;
 pub use manifest::Manifest;
 pub use model_dir::ModelDir;
-pub use part::{load_part, next_part};
+pub use part::{encode_part, load_part, next_part};
 pub use reader::Reader;
 pub use record::Record;
 

@@ -13,6 +13,7 @@ use crate::job::Job;
 use crate::model::Pass;
 use crate::protocol::{Brief, Chore, Era, Finding, Name, Outcome, Part, Tensors};
 use crate::shard;
+use crate::warm::Source;
 
 pub enum Work {
     Shard(shard::Task),
@@ -130,6 +131,8 @@ pub struct Opened {
     pub job: Job,
     /// `None` at a job's first start.
     pub stored: Option<Arc<Blueprint>>,
+    /// The source of a warm start that is still to be made.
+    pub source: Option<Box<Source>>,
     pub finished: bool,
 }
 
@@ -140,6 +143,7 @@ pub enum LeaderWork {
     Claim {
         model_dir: String,
         record: Box<Record>,
+        source: Option<Box<Source>>,
         is_new: bool,
         /// A worker that cannot take over can still work.
         is_takeover: bool,

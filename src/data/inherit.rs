@@ -10,7 +10,6 @@ use crate::job::{FeatureSpec, FeatureType, Job};
 impl Survey {
     /// By feature name, keeps the earlier scaling, and the earlier vocabulary with the new values
     /// appended. A label keeps its earlier classes if they cover the new ones.
-    #[allow(dead_code)]
     pub fn inherit(&mut self, job: &Job, earlier_job: &Job, earlier: &Survey) -> Result<()> {
         let mut rest = &mut self.columns[..];
         for feature in &job.features {
@@ -52,6 +51,14 @@ impl Survey {
             }
         }
         Ok(())
+    }
+
+    /// The known values of the named feature, in the order of their ids.
+    pub fn vocabulary<'a>(&'a self, job: &'a Job, name: &str) -> &'a [String] {
+        match self.columns_of(job, name) {
+            Some((feature, [column, ..])) => column.vocabulary(feature),
+            _ => &[],
+        }
     }
 
     fn columns_of<'a>(

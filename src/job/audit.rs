@@ -45,9 +45,10 @@ pub fn audit(config: &Path, sets: &[String]) -> Audit {
         & (is_intact("optimizer") && audit.note(job.optimizer.validate()).is_some());
     for (section, keys) in value.as_object().into_iter().flatten() {
         for (key, setting) in keys.as_object().into_iter().flatten() {
-            if let Ok(alone) = json::typed(&json!({section: {key: setting}}))
+            if let Ok(mut alone) = json::typed::<Job>(&json!({section: {key: setting}}))
                 && ["train", "checkpoint", "log", "timeouts"].contains(&section.as_str())
             {
+                alone.warm_start.clone_from(&job.warm_start);
                 audit.note(ranges::validate(&alone));
             }
         }

@@ -17,6 +17,7 @@ const FREE_ON_RESUME: &[&str] = &[
     "log",
     "tables",
     "timeouts",
+    "warm_start",
     "data.train",
     "data.eval",
     "data.max_bad_rows",
@@ -54,7 +55,11 @@ impl Job {
     /// Data paths count by their last part only, since machines keep files in different folders.
     pub fn first_difference(&self, other: &Job) -> Option<Difference> {
         let comparable = |job: &Job| {
-            let mut job = job.clone();
+            // Only a leader reads the source of a warm start.
+            let mut job = Job {
+                warm_start: None,
+                ..job.clone()
+            };
             if let Some(data) = &mut job.data {
                 for path in data.train.iter_mut().chain(&mut data.eval) {
                     if let Some(name) = Path::new(path).file_name() {

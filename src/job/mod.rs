@@ -22,6 +22,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod train;
+mod warm_start;
 
 use std::fs::File;
 use std::io::Read;
@@ -48,6 +49,7 @@ pub use patterns::Patterns;
 pub use schedule::{ScheduleKind, ScheduleSpec};
 pub use tables::{TablesSpec, WhenFull};
 pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum, Wire};
+pub use warm_start::{WarmStartSpec, is_weights_file};
 
 /// Room for large vocabularies, but not for a data file given by mistake.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -71,6 +73,7 @@ pub struct Job {
     pub tables: TablesSpec,
     #[serde(default)]
     pub freeze: FreezeSpec,
+    pub warm_start: Option<WarmStartSpec>,
     #[serde(default)]
     pub train: TrainSpec,
     #[serde(default)]
@@ -93,9 +96,12 @@ pub struct LoadedJob {
 /// Reads a job file and applies the `--set` flags to it.
 pub fn load(config: &Path, sets: &[String]) -> Result<LoadedJob> {
     let read = || Job::build(read_file(config)?, sets);
-    let job = read().with_context(|| format!("job file {}", config.display()))?;
+    let mut job = read().with_context(|| format!("job file {}", config.display()))?;
     let mut data_root = std::path::absolute(config).context("no working directory")?;
     data_root.pop();
+    job.warm_start
+        .iter_mut()
+        .for_each(|spec| spec.anchor(&data_root));
     Ok(LoadedJob { job, data_root })
 }
 
@@ -188,6 +194,9 @@ impl Job {
         self.optimizer.validate()?;
         self.tables.validate()?;
         self.freeze.validate()?;
+        self.warm_start
+            .iter()
+            .try_for_each(WarmStartSpec::validate)?;
         self.evaluate.validate(self.has_data())?;
         ranges::validate(self)
     }

@@ -42,7 +42,11 @@ pub(super) fn validate(job: &Job) -> Result<()> {
         ..
     } = job;
     within("train.epochs", train.epochs, 1..=MAX_EPOCHS)?;
-    within("train.max_steps", train.max_steps, 1..=MAX_STEPS)?;
+    within(
+        "train.max_steps",
+        train.max_steps,
+        u64::from(job.warm_start.is_none())..=MAX_STEPS,
+    )?;
     within("train.batch_size", train.batch_size, 1..=MAX_BATCH_SIZE)?;
     within(
         "train.batches_per_step",

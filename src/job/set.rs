@@ -36,12 +36,20 @@ fn apply_one(job: &mut Value, set: &str) -> Result<()> {
         Err(_) => text.into(),
     };
     match steps[..] {
-        ["data", "train" | "eval", ..] if value.is_number() => {
+        ["data", "train" | "eval", ..] | ["warm_start", "from"] if value.is_number() => {
             // A folder may be called 2024.
             value = text.into();
             anchor(&mut value)?;
         }
-        ["data", "train" | "eval", ..] => anchor(&mut value)?,
+        ["data", "train" | "eval", ..] | ["warm_start", "from"] => anchor(&mut value)?,
+        ["warm_start", "pretrained"] => anchor_weights(&mut value)?,
+        ["warm_start"] => {
+            value.get_mut("from").map(anchor).transpose()?;
+            value
+                .get_mut("pretrained")
+                .map(anchor_weights)
+                .transpose()?;
+        }
         ["data"] => {
             for split in ["train", "eval"] {
                 value.get_mut(split).map(anchor).transpose()?;
@@ -63,6 +71,14 @@ fn anchor(paths: &mut Value) -> Result<()> {
         }
         Value::Array(items) => items.iter_mut().try_for_each(anchor),
         _ => Ok(()),
+    }
+}
+
+fn anchor_weights(name: &mut Value) -> Result<()> {
+    if name.as_str().is_some_and(super::is_weights_file) {
+        anchor(name)
+    } else {
+        Ok(())
     }
 }
 

@@ -35,6 +35,7 @@ pub use lookup::Lookup;
 pub use metrics::{Metrics, Tally};
 use pass::Run;
 pub use pass::Workspace;
+pub use torch::TorchTensor;
 pub use window::{LocalState, Window};
 
 /// The most values that all layers together may hold for one batch: 8 GiB of them.

@@ -12,6 +12,9 @@ pub struct Rule {
     pub learning_rate: f64,
     pub penalties: Penalties,
     pub schedule: Option<ScheduleSpec>,
+    /// The steps behind state that a warm start took over, for Adam's bias correction.
+    #[serde(default)]
+    pub steps_before: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +109,7 @@ impl Rule {
             learning_rate: 0.0,
             penalties: Penalties::default(),
             schedule: None,
+            steps_before: 0,
         }
     }
 
@@ -142,6 +146,7 @@ impl Rule {
                 weight_decay: spec.weight_decay.unwrap_or(weight_decay),
             },
             schedule: spec.schedule,
+            steps_before: 0,
         }
     }
 
@@ -191,6 +196,46 @@ impl Rule {
         }
     }
 
+    /// Whether state that `other` has kept means the same here.
+    pub fn shares_state_with(&self, other: &Self) -> bool {
+        let is_centered =
+            |rule: &Self| matches!(rule.method, Method::RmsProp { centered: true, .. });
+        let form = |rule: &Self| {
+            (
+                std::mem::discriminant(&rule.method),
+                rule.slots(),
+                rule.row_state_len(2),
+                is_centered(rule),
+            )
+        };
+        form(self) == form(other)
+    }
+
+    /// FTRL computes each weight from its state, so weights from elsewhere need the state that gives them.
+    pub fn fit_state(&self, weights: &[f32], state: &mut [f32]) {
+        let Method::Ftrl {
+            beta,
+            learning_rate_power,
+            ..
+        } = self.method
+        else {
+            return;
+        };
+        let rate = f64::from(self.rate_at(1));
+        let (threshold, damping) = (
+            rate * self.penalties.l1,
+            beta + 2.0 * rate * self.penalties.l2,
+        );
+        let (squares, linear) = state.split_at_mut(weights.len());
+        for ((&weight, &squares), linear) in weights.iter().zip(&*squares).zip(linear) {
+            let divisor = libm::pow(squares.into(), -learning_rate_power) + damping;
+            *linear = match f64::from(weight) {
+                0.0 => f64::from(*linear).clamp(-threshold, threshold),
+                weight => -weight * divisor - threshold.copysign(weight),
+            } as f32;
+        }
+    }
+
     /// The scheduled learning rate of update number `step`, counted from 1.
     pub fn rate_at(&self, step: u64) -> f32 {
         let schedule = self.schedule.as_ref();
@@ -201,7 +246,8 @@ impl Rule {
 
     /// The arithmetic of update number `step`, counted from 1.
     pub fn at_step(&self, step: u64) -> Update {
-        let warmed = |beta| 1.0 - libm::pow(beta, step.max(1) as f64);
+        let warmed =
+            |beta| 1.0 - libm::pow(beta, step.max(1).saturating_add(self.steps_before) as f64);
         Update {
             method: self.method,
             penalties: self.penalties,

@@ -1,5 +1,4 @@
 //! Files on a local disk or on S3: the few operations that a `model_dir` needs, and reading data.
-#![allow(dead_code, unused_imports)]
 
 mod input;
 mod local;

@@ -17,3 +17,4 @@ mod security;
 mod showcase;
 mod strays;
 mod tables;
+mod warm_start;

@@ -10,10 +10,12 @@ use rayon::prelude::*;
 
 use super::train::Args;
 use super::trained::{model_dir, to_stdout};
+use crate::checkpoint::ModelDir;
 use crate::cluster::{self, Cluster, ClusterArgs};
 use crate::data::{self, LabelSchema, Split, Survey};
 use crate::job::{self, Job};
 use crate::model::Model;
+use crate::warm::Source;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -100,7 +102,7 @@ fn check_job(config: &Path, args: &Args, cluster: Option<&Cluster>, report: &mut
     let audit = job::audit(config, &args.job.sets);
     let in_file = |problem: &String| format!("{}: {problem}", config.display());
     report.problems.extend(audit.problems.iter().map(in_file));
-    let Some(job) = audit.readable else {
+    let Some(mut job) = audit.readable else {
         return;
     };
     let root = args
@@ -109,7 +111,16 @@ fn check_job(config: &Path, args: &Args, cluster: Option<&Cluster>, report: &mut
         .as_deref()
         .or(config.parent())
         .unwrap_or(Path::new(""));
-    let survey = survey(&job, root, report);
+    let mut survey = survey(&job, root, report);
+    if let Some(survey) = survey.as_mut().filter(|_| audit.problems.is_empty()) {
+        let notes = report.note(check_warm_start(
+            &mut job,
+            survey,
+            config,
+            args.job.model_dir.as_deref(),
+        ));
+        report.lines.extend(notes.into_iter().flatten());
+    }
     if let Some(folder) = args
         .job
         .model_dir
@@ -166,6 +177,30 @@ fn survey(job: &Job, root: &Path, report: &mut Report) -> Option<Survey> {
     report
         .note(strict)
         .or_else(|| Survey::merge(&lenient, parts).ok())
+}
+
+/// Leaves in the survey what it would inherit.
+fn check_warm_start(
+    job: &mut Job,
+    survey: &mut Survey,
+    config: &Path,
+    folder: Option<&Path>,
+) -> Result<Vec<String>> {
+    let has_checkpoint = |dir: &ModelDir| dir.latest(&[]).is_ok_and(|latest| latest.is_some());
+    let stored = folder
+        .map(model_dir)
+        .filter(has_checkpoint)
+        .and_then(|dir| dir.record().ok()?);
+    match (stored, &mut job.warm_start) {
+        (Some(stored), _) if stored.job.warm_start.is_some() => survey
+            .inherit(job, &stored.job, &stored.survey)
+            .map(|()| Vec::new()),
+        (None, Some(spec)) => {
+            spec.anchor(config.parent().unwrap_or(Path::new("")));
+            Ok(Source::open(spec)?.prepare(job, survey)?.notes)
+        }
+        _ => Ok(Vec::new()),
+    }
 }
 
 fn check_resume(job: &Job, survey: Option<&Survey>, folder: &Path) -> Result<String> {

@@ -135,7 +135,7 @@ impl Leader {
     }
 
     fn merge_survey(&mut self) -> anyhow::Result<()> {
-        let Some(opened) = &self.opened else {
+        let Some(opened) = &mut self.opened else {
             return Ok(());
         };
         let files = self
@@ -146,7 +146,10 @@ impl Leader {
                 Finding::Survey(file) => Some(*file),
                 _ => None,
             });
-        let survey = Survey::merge(&opened.job, files.collect())?;
+        let mut survey = Survey::merge(&opened.job, files.collect())?;
+        if let Some(source) = &opened.source {
+            source.prepare(&mut opened.job, &mut survey)?;
+        }
         if opened.job.has_data() {
             let (train, eval) = (survey.rows(Split::Train), survey.rows(Split::Eval));
             info!("survey: {train} rows to train on, {eval} to evaluate");
@@ -183,6 +186,7 @@ impl Leader {
         let (id, data_root) = (opened.job_id.clone(), opened.data_root.clone());
         let claim = LeaderWork::Claim {
             model_dir: opened.model_dir.clone(),
+            source: self.opened.as_mut().and_then(|opened| opened.source.take()),
             record: Box::new(Record::new(id, job.clone(), survey.clone(), data_root)),
             is_new: self.is_new,
             is_takeover: !self.settings.is_chief,

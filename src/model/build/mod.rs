@@ -12,7 +12,8 @@ use super::head::{self, Head};
 use super::preset;
 use crate::data::{InputKind, Schema};
 use crate::job::{
-    FreezeSpec, HeadSpec, Job, LayerSpec, MAX_LAYER_WIDTH, OptimizerSpec, Preset, suggest,
+    FreezeSpec, HeadSpec, Job, LayerSpec, MAX_LAYER_WIDTH, OptimizerSpec, Preset, WarmStartSpec,
+    suggest,
 };
 
 const MAX_NAMES_LISTED: usize = 12;
@@ -46,6 +47,7 @@ pub fn graph(job: &Job, schema: &Schema) -> Result<Graph> {
         seed: job.seed,
         optimizer,
         freeze,
+        warm_start: job.warm_start.as_ref(),
         is_freezing: false,
         schema,
         graph: Graph::default(),
@@ -138,6 +140,7 @@ struct Builder<'a> {
     seed: u64,
     optimizer: &'a OptimizerSpec,
     freeze: &'a FreezeSpec,
+    warm_start: Option<&'a WarmStartSpec>,
     /// The layer being built lies before `freeze.before`.
     is_freezing: bool,
     schema: &'a Schema,

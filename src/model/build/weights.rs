@@ -125,7 +125,13 @@ impl Builder<'_> {
         );
         let rule = match self.is_freezing || self.freeze.variables.matches(name) {
             true => Rule::fixed(Method::Frozen),
-            false => Rule::for_variable(self.optimizer, name),
+            false => Rule {
+                steps_before: self
+                    .warm_start
+                    .and_then(|spec| spec.adam_steps.get(name).copied())
+                    .unwrap_or(0),
+                ..Rule::for_variable(self.optimizer, name)
+            },
         };
         Ok((
             Init {

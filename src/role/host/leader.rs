@@ -4,17 +4,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use tracing::{info, warn};
 
 use super::Host;
-use crate::checkpoint::{Claim, Damaged, Manifest, ModelDir, Record};
+use crate::checkpoint::{Claim, Damaged, Manifest, ModelDir, Name, Record};
 use crate::control::{
     Best, Blueprint, EARLY_STOPPING, Halt, LeaderDone, LeaderWork, Opened, Opening, Summary,
 };
 use crate::data::Dataset;
-use crate::job::Job;
+use crate::job::{Job, WarmStartSpec};
 use crate::protocol::{Code, Outcome};
 use crate::storage::{self, Hold};
+use crate::warm::Source;
 
 /// A term's claim on `model_dir`.
 pub struct Tenure {
@@ -22,7 +24,38 @@ pub struct Tenure {
     model_dir: ModelDir,
     generation: u64,
     nonce: String,
+    record: Box<Record>,
+    /// Kept from the opening until it is used.
+    source: Mutex<Option<Box<Source>>>,
     _hold: Hold,
+}
+
+impl Tenure {
+    /// With no checkpoint to go back to, a job with a warm start makes one.
+    fn checkpoint(&self, skip: &[Name]) -> Result<Option<Manifest>> {
+        let (latest, source) = (self.model_dir.latest(skip)?, self.source.lock().take());
+        let (None, Some(spec)) = (&latest, &self.record.job.warm_start) else {
+            return Ok(latest);
+        };
+        let name = Name {
+            generation: self.generation,
+            sequence: 0,
+        };
+        let source = source.map_or_else(|| Source::open(spec).map(Box::new), Ok)?;
+        ensure!(
+            !skip.contains(&name),
+            "the warm start's checkpoint {name} is damaged; check the disk, and start the job again"
+        );
+        source.write(&self.record, &self.model_dir, name).map(Some)
+    }
+}
+
+/// The source of the job's warm start, unless it has a checkpoint of its own.
+fn source_for(job: &Job, model_dir: &ModelDir) -> Result<Option<Box<Source>>> {
+    match &job.warm_start {
+        Some(spec) if model_dir.latest(&[])?.is_none() => Ok(Some(Box::new(Source::open(spec)?))),
+        _ => Ok(None),
+    }
 }
 
 fn failing(code: Code) -> impl Fn(anyhow::Error) -> Halt {
@@ -41,10 +74,18 @@ impl Host {
             LeaderWork::Claim {
                 model_dir,
                 record,
+                source,
                 is_new,
                 is_takeover,
                 cluster,
-            } => match self.claim(term, self.model_dir(&model_dir), &record, is_new, cluster) {
+            } => match self.claim(
+                term,
+                self.model_dir(&model_dir),
+                record,
+                source,
+                is_new,
+                cluster,
+            ) {
                 Err(Halt::Fail(outcome)) if is_takeover => Err(Halt::Resign(outcome.message)),
                 claimed => claimed,
             },
@@ -71,7 +112,7 @@ impl Host {
                         tenure.model_dir.describe()
                     )));
                 }
-                in_tenure(&tenure.model_dir, work).map_err(failing(Code::Failed))
+                in_tenure(&tenure, work).map_err(failing(Code::Failed))
             }
         }
     }
@@ -99,11 +140,13 @@ impl Host {
                 model_dir.latest(&[])?.is_none(),
                 "{path} has checkpoints but no job.json; put it back, or choose another --model_dir"
             );
+            let job = opening.job.clone().context("no job was given")?;
             return Ok(Opened {
+                source: source_for(&job, &model_dir)?,
                 model_dir: path,
                 data_root: opening.data_root.clone().unwrap_or_default(),
                 job_id: self.random_name(),
-                job: opening.job.clone().context("no job was given")?,
+                job,
                 stored: None,
                 finished: false,
             });
@@ -123,7 +166,12 @@ impl Host {
             // No worker will check the data of a finished job.
             Dataset::open(&stored.job, &stored.survey, Path::new(&data_root))?;
         }
+        let source = source_for(&stored.job, &model_dir)?;
+        if let Some(source) = &source {
+            source.confirm(&stored.job, &stored.survey)?;
+        }
         Ok(Opened {
+            source,
             finished,
             model_dir: path,
             data_root,
@@ -152,7 +200,8 @@ impl Host {
         &self,
         term: u64,
         model_dir: ModelDir,
-        record: &Record,
+        record: Box<Record>,
+        source: Option<Box<Source>>,
         is_new: bool,
         cluster: String,
     ) -> Result<LeaderDone, Halt> {
@@ -178,8 +227,8 @@ impl Host {
                 ensure!(rival.cluster == claim.cluster, in_use(&model_dir, &rival));
             }
             model_dir.remove_summary()?;
-            if stored.as_ref() != Some(record) {
-                model_dir.put_record(record)?;
+            if stored.as_ref() != Some(&record) {
+                model_dir.put_record(&record)?;
             }
             Ok((generation, hold))
         };
@@ -191,6 +240,8 @@ impl Host {
                 model_dir,
                 generation,
                 nonce: nonce.clone(),
+                record,
+                source: Mutex::new(source),
                 _hold: hold,
             }));
         }
@@ -198,10 +249,11 @@ impl Host {
     }
 }
 
-fn in_tenure(model_dir: &ModelDir, work: LeaderWork) -> Result<LeaderDone> {
+fn in_tenure(tenure: &Tenure, work: LeaderWork) -> Result<LeaderDone> {
+    let model_dir = &tenure.model_dir;
     Ok(match work {
         LeaderWork::FindCheckpoint { skip } => {
-            LeaderDone::Checkpoint(model_dir.latest(&skip)?.map(Arc::new))
+            LeaderDone::Checkpoint(tenure.checkpoint(&skip)?.map(Arc::new))
         }
         LeaderWork::ReadPart { shard, era, part } => match model_dir.read_part(&part) {
             Ok(bytes) => LeaderDone::PartRead {
@@ -305,6 +357,17 @@ fn resumed(record: Record, given: Option<&Job>, path: &str) -> Result<Blueprint>
             conflict.ours
         );
     }
+    // The source may have moved, but a job that began warm stays so, and one that did not cannot.
+    job.warm_start = record
+        .job
+        .warm_start
+        .map(|began| match job.warm_start.take() {
+            Some(given) => WarmStartSpec {
+                adam_steps: began.adam_steps,
+                ..given
+            },
+            None => began,
+        });
     job.train.mode = record.job.train.mode;
     job.train.batches_per_step = record.job.train.batches_per_step;
     job.validate()
