@@ -24,12 +24,12 @@ struct Volumes<'a> {
 }
 
 /// The distance between two volumes, and then between neighbours along each side.
-fn strides([depth, height, width]: [usize; 3], channels: usize) -> [isize; 4] {
+pub(super) fn strides([depth, height, width]: [usize; 3], channels: usize) -> [isize; 4] {
     [depth * height * width, height * width, width, 1]
         .map(|positions| (positions * channels) as isize)
 }
 
-fn offset(strides: [isize; 4], position: [usize; 3]) -> usize {
+pub(super) fn offset(strides: [isize; 4], position: [usize; 3]) -> usize {
     (0..3)
         .map(|at| position[at] * strides[1 + at] as usize)
         .sum()

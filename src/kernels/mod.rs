@@ -7,6 +7,7 @@ mod matrix;
 pub mod neighbours;
 pub mod normalization;
 mod pack;
+mod pooled;
 mod random;
 mod sliding;
 mod threads;
@@ -15,8 +16,9 @@ mod vector;
 mod view;
 
 pub use columns::Columns;
-pub use floats::Floats;
+pub use floats::{Floats, recycle, recycled};
 pub use matrix::{Finish, product};
+pub use pooled::Pooled;
 pub use random::{
     GOLDEN_GAMMA, Rng, SCRAMBLE_MULTIPLIERS, SCRAMBLE_SHIFTS, mix, mix_name, shuffle, unit,
 };

@@ -278,6 +278,38 @@ impl Neighbours {
         );
     }
 
+    /// The inputs and the outputs of one volume.
+    pub(super) fn positions(&self) -> [usize; 2] {
+        [self.of_inputs.positions(), self.of_outputs.positions()]
+    }
+
+    /// For one output and each channel, the first input of `volume` that has the maximum.
+    #[inline(always)]
+    pub(super) fn winners(
+        &self,
+        output: usize,
+        volume: &[f32],
+        maxima: &[f32],
+        winners: &mut [u32],
+    ) {
+        let Links { starts, links, .. } = &self.of_outputs;
+        let links = &links[starts[output]..starts[output + 1]];
+        by_blocks!(self.channels, |at, N| {
+            let (most, mut found) = (block::<N>(maxima, at), [links[0].position; N]);
+            for link in links.iter().rev() {
+                let values = block::<N>(volume, link.position as usize * self.channels + at);
+                for lane in 0..N {
+                    found[lane] = if values[lane] == most[lane] {
+                        link.position
+                    } else {
+                        found[lane]
+                    };
+                }
+            }
+            winners[at..][..N].copy_from_slice(&found);
+        });
+    }
+
     /// With `maxima`, the layer's input and output, each gradient goes to the first input that
     /// has the maximum. Without, it is spread evenly.
     pub fn pool_gradient(

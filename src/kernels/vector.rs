@@ -3,6 +3,10 @@
 //! They are plain scalar code that the compiler widens. Rust never fuses or reorders float
 //! operations, so an element gets the same bits in a vector body as in a tail.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::threads::share;
+
 /// Runs `body` with the widest vectors this CPU has. Mark the closure, and every function that its
 /// loops call, `#[inline(always)]`: code that is not inlined stays at the baseline instruction set.
 #[inline(always)]
@@ -44,6 +48,17 @@ pub fn add_scaled(out: &mut [f32], x: &[f32], factor: f32) {
 }
 
 pub fn all_finite(values: &[f32]) -> bool {
+    const PIECE_LEN: usize = 32 << 10;
+    let is_finite = AtomicBool::new(true);
+    share(values.len(), values.chunks(PIECE_LEN), |piece| {
+        if !is_finite_piece(piece) {
+            is_finite.store(false, Ordering::Relaxed);
+        }
+    });
+    is_finite.into_inner()
+}
+
+fn is_finite_piece(values: &[f32]) -> bool {
     // Infinity and NaN have the largest bit patterns, and an integer maximum has no early exit.
     let largest = vectorized(
         #[inline(always)]

@@ -30,6 +30,8 @@ pub struct Node {
     pub shape: Vec<usize>,
     /// Whether any weight that is trained lies at or before this node. If not, it needs no gradient.
     pub learns: bool,
+    /// A convolution that only a max pool reads. The pool makes the backward pass of both.
+    pub is_pooled: bool,
 }
 
 /// The numbers are places in the batch's inputs, the layout's variables or its tables.
@@ -125,6 +127,37 @@ impl Graph {
             index = self.nodes[index].inputs[0];
         }
         index
+    }
+
+    pub(super) fn mark_pooled(&mut self) {
+        let mut readers = vec![0; self.nodes.len()];
+        for &node in self
+            .nodes
+            .iter()
+            .flat_map(|node| &node.inputs)
+            .chain(self.heads.iter().map(|head| &head.node))
+        {
+            readers[node] += 1;
+        }
+        for index in 0..self.nodes.len() {
+            if let Op::Pool {
+                is_max: true,
+                window,
+            } = self.nodes[index].op
+                && window.size == window.stride
+                && window.taps() >= 4
+            {
+                let input = self.nodes[index].inputs[0];
+                self.nodes[input].is_pooled = readers[input] == 1
+                    && matches!(
+                        self.nodes[input].op,
+                        Op::Linear {
+                            kind: Linear::Conv(_),
+                            ..
+                        }
+                    );
+            }
+        }
     }
 
     pub fn values_per_row(&self) -> usize {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use half::bf16;
 
 use crate::job::Wire;
+use crate::kernels::recycle;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are sent and stored as they lie in memory, which must be little-endian");
@@ -27,6 +28,21 @@ struct Numbers<T>(Vec<T>);
 impl<T: Pod> AsRef<[u8]> for Numbers<T> {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(&self.0)
+    }
+}
+
+/// Weights or gradients, whose buffer serves the next step too.
+struct Recycled(Vec<f32>);
+
+impl AsRef<[u8]> for Recycled {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Drop for Recycled {
+    fn drop(&mut self) {
+        recycle(std::mem::take(&mut self.0));
     }
 }
 
@@ -56,7 +72,7 @@ impl Blob {
 
     pub fn encode(values: Vec<f32>, wire: Wire) -> Self {
         match wire {
-            Wire::F32 => Self::new(values),
+            Wire::F32 => Self(Bytes::from_owner(Recycled(values))),
             Wire::Bf16 => Self::new(
                 values
                     .iter()

@@ -24,6 +24,11 @@ const LONGEST_COUNTED_PAUSE: Duration = Duration::from_millis(250);
 /// Work that last took less than this runs on the loop's own thread, since a hop to another would
 /// cost about as much.
 const INLINE_LIMIT: Duration = Duration::from_micros(500);
+/// A process without peers owes nobody an answer, so it keeps longer work on that thread too.
+const INLINE_LIMIT_ALONE: Duration = Duration::from_millis(40);
+/// After this many packets in a row that came this soon, the loop polls as long for the next. To
+/// sleep and be woken would take longer than such a step.
+const BRISK: (u32, Duration) = (8, Duration::from_micros(200));
 /// A chain of inline work lets sockets and timers run this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -93,6 +98,7 @@ pub async fn drive(
     let mut finished_inline = VecDeque::new();
     let mut last_times = [Duration::MAX; 3];
     let mut ticks = ticker(FIRST_TICKS.0);
+    let (mut inline_limit, mut brisk_packets) = (INLINE_LIMIT_ALONE, 0);
     let (mut now, mut last_event, mut last_poll) = (Now::ZERO, Instant::now(), Instant::now());
     loop {
         let mut took = |(done, time): Finished| {
@@ -101,6 +107,7 @@ pub async fn drive(
             }
             Event::Done(done)
         };
+        let is_brisk = brisk_packets >= BRISK.0 && last_event.elapsed() < BRISK.1;
         let may_skip_poll = last_event.saturating_duration_since(last_poll) < POLL_INTERVAL;
         let event = match finished_inline.pop_front_if(|_| may_skip_poll) {
             Some(done) => took(done),
@@ -110,13 +117,24 @@ pub async fn drive(
                 _ = ticks.tick() => Event::Tick,
                 Some(done) = finished.recv() => took(done),
                 Some(event) = net_events.recv() => translate(event),
-                () = tokio::task::yield_now(), if !finished_inline.is_empty() => {
+                () = tokio::task::yield_now(), if !finished_inline.is_empty() || is_brisk => {
+                    if finished_inline.is_empty() {
+                        std::thread::yield_now();
+                    }
                     last_poll = Instant::now();
                     continue;
                 }
             },
         };
         let at = Instant::now();
+        match event {
+            Event::Opened(_) => inline_limit = INLINE_LIMIT,
+            Event::Message(..) if at - last_event < BRISK.1 => {
+                brisk_packets = BRISK.0.min(brisk_packets + 1)
+            }
+            Event::Message(..) => brisk_packets = 0,
+            _ => {}
+        }
         now += (at - last_event).min(LONGEST_COUNTED_PAUSE);
         last_event = at;
         if finished_inline.is_empty() && !matches!(event, Event::Done(_)) {
@@ -138,7 +156,7 @@ pub async fn drive(
                 }
                 Action::Run(work) => {
                     if Steady::of(&work)
-                        .is_some_and(|kind| last_times[kind as usize] < INLINE_LIMIT)
+                        .is_some_and(|kind| last_times[kind as usize] < inline_limit)
                     {
                         finished_inline.push_back(timed(&host, work));
                     } else {

@@ -126,7 +126,7 @@ def image_case(case, model, network, shape):
             for tensor in (layer.bias, layer.running_mean):
                 nn.init.uniform_(tensor, -0.3, 0.3)
     network.register_forward_pre_hook(lambda _, images: images[0].movedim(-1, 1))
-    write(case, model, network, {"image": torch.randn(4, *shape)}, smoothing=0.1)
+    write(case, model, network, {"image": torch.randn(9 if case == "cnn" else 4, *shape)}, smoothing=0.1)
 
 
 class ChannelsLast(nn.Module):

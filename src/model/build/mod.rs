@@ -77,6 +77,7 @@ pub fn graph(job: &Job, schema: &Schema) -> Result<Graph> {
     }
     builder.graph.class_weights = head::class_weights(&spec.class_weights, &builder.graph.heads)?;
     check_all_used(&builder.graph)?;
+    builder.graph.mark_pooled();
     let Graph { heads, nodes, .. } = &builder.graph;
     ensure!(
         heads.iter().any(|head| nodes[head.node].learns),
@@ -247,6 +248,7 @@ impl Builder<'_> {
             inputs,
             shape,
             learns,
+            is_pooled: false,
         });
         Ok(self.graph.nodes.len() - 1)
     }

@@ -1,7 +1,9 @@
 //! Each node's gradient, handed on to its weights and its inputs.
 
 use super::{Kept, Run, Workspace};
-use crate::kernels::{Finish, Floats, add_scaled, matrix, product};
+use crate::kernels::Pooled;
+use crate::kernels::Sliding;
+use crate::kernels::{Finish, Floats, add_scaled, matrix, product, recycled};
 use crate::model::{Gradients, Linear, Node, Op, layers};
 
 struct Backward<'a> {
@@ -26,7 +28,9 @@ impl Run<'_> {
         out: &mut Gradients,
     ) -> f32 {
         let layout = &self.graph.layout;
-        out.dense.resize(layout.trained_len(), 0.0);
+        if out.dense.len() != layout.trained_len() {
+            out.dense = recycled(layout.trained_len());
+        }
         out.rows.resize_with(layout.tables.len(), Vec::new);
         for ((rows, table), ids) in out
             .rows
@@ -69,6 +73,9 @@ impl Run<'_> {
             .rev()
             .filter(|(_, node)| node.learns)
         {
+            if self.graph.nodes[index].is_pooled {
+                continue;
+            }
             let gradient = pass.gradients[index]
                 .take()
                 .unwrap_or_else(|| pass.zeros(index));
@@ -140,6 +147,9 @@ impl Backward<'_> {
                 let of_bias = bias.and_then(|bias| self.out.dense.get_mut(range(bias)));
                 layers::bias_activation_backward(&mut gradient, &own.values, of_bias, activation);
                 self.linear(node, own, kind, kernel, &gradient);
+            }
+            Op::Pool { window, .. } if run.first_input(node).is_pooled => {
+                self.pooled(index, window, &mut gradient)
             }
             Op::Pool { window, is_max } => self.give(node.inputs[0], |out, _| {
                 own.neighbours(&window, node).pool_gradient(
@@ -235,6 +245,61 @@ impl Backward<'_> {
             }),
         }
         self.spare.push(gradient);
+    }
+
+    /// A max pool together with the convolution before it, whose gradient is then mostly zeros.
+    fn pooled(&mut self, index: usize, window: Sliding, gradient: &mut [f32]) {
+        let (run, kept) = (self.run, self.kept);
+        let (pool, own) = (&run.graph.nodes[index], &kept[index]);
+        let (node, of_node) = (run.first_input(pool), &kept[pool.inputs[0]]);
+        let Op::Linear {
+            kind: kind @ Linear::Conv(sliding),
+            kernel,
+            bias,
+            activation,
+        } = node.op
+        else {
+            unreachable!("only a convolution is pooled")
+        };
+        let range = |variable: usize| run.graph.layout.variables[variable].range();
+        // The outputs that have a gradient are the maxima, so the activation is undone on those alone.
+        layers::bias_activation_backward(
+            gradient,
+            &own.values,
+            bias.and_then(|bias| self.out.dense.get_mut(range(bias))),
+            activation,
+        );
+        let (neighbours, convolution) = (
+            own.neighbours(&window, pool),
+            run.convolution(node, sliding),
+        );
+        if !convolution.suits_pooled_gradient(run.batch.rows) {
+            let mut spread = self.buffer(pool.inputs[0]);
+            neighbours.pool_gradient(&mut spread, gradient, Some((&of_node.values, &own.values)));
+            self.linear(node, of_node, kind, kernel, &spread);
+            return self.spare.push(spread);
+        }
+        let mut of_input = run
+            .first_input(node)
+            .learns
+            .then(|| self.buffer(node.inputs[0]));
+        let pooled = Pooled {
+            neighbours,
+            before: &of_node.values,
+            maxima: &own.values,
+            gradient,
+        };
+        let (input, weights) = (run.values_in(kept, node.inputs[0]), run.variable(kernel));
+        convolution.pooled_backward(
+            &pooled,
+            input,
+            weights,
+            self.out.dense.get_mut(range(kernel)),
+            of_input.as_deref_mut(),
+        );
+        if let Some(of_input) = of_input {
+            self.hand(node.inputs[0], of_input);
+        }
     }
 
     fn linear(&mut self, node: &Node, own: &Kept, kind: Linear, kernel: usize, gradient: &[f32]) {

@@ -83,14 +83,17 @@ impl Dense {
 
     /// `range` starts and ends with a stripe.
     pub fn pull(&self, range: Range<usize>) -> Vec<f32> {
-        let mut weights = Vec::with_capacity(range.len());
-        for stripe in self
+        let mut weights = kernels::recycled(range.len());
+        let mut rest = &mut weights[..];
+        let stripes = self
             .stripes
             .iter()
-            .filter(|stripe| range.contains(&stripe.in_shard.start))
-        {
-            weights.extend_from_slice(&stripe.cells.read().values[..stripe.in_shard.len()]);
-        }
+            .filter(|stripe| range.contains(&stripe.in_shard.start));
+        let pieces = stripes
+            .filter_map(|stripe| Some((stripe, rest.split_off_mut(..stripe.in_shard.len())?)));
+        kernels::share(range.len(), pieces, |(stripe, out)| {
+            out.copy_from_slice(&stripe.cells.read().values[..out.len()])
+        });
         weights
     }
 
