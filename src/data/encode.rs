@@ -13,7 +13,6 @@ use anyhow::{Result, ensure};
 
 use super::batch::{Batch, Input};
 use super::cell::{NO_ID, Value};
-use super::data_of;
 use super::parse::Parsed;
 use super::scan::feature_of_each_column;
 use super::schema::{InputKind, InputSchema, LabelSchema, Schema};
@@ -69,6 +68,7 @@ struct Feature {
     bytes: Range<usize>,
 }
 
+#[derive(Default)]
 pub(super) struct Encoder {
     pub schema: Schema,
     pub fixed_bytes: usize,
@@ -80,7 +80,9 @@ pub(super) struct Encoder {
 
 impl Encoder {
     pub fn new(job: &Job, survey: &Survey) -> Result<Self> {
-        let data = data_of(job)?;
+        let Some(data) = &job.data else {
+            return Ok(Self::default());
+        };
         ensure!(
             feature_of_each_column(job).count() == survey.columns.len()
                 && data.labels().count() == survey.classes.len(),

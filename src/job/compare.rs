@@ -27,6 +27,7 @@ const FREE_ON_RESUME: &[&str] = &[
     "train.epochs",
     "train.max_steps",
     "train.max_staleness",
+    "train.overlap",
     "train.backups",
     "train.lane_rates",
     "train.wire",

@@ -208,6 +208,67 @@ fn a_large_table_goes_beside_the_onnx_file() {
 }
 
 #[test]
+#[ignore = "needs onnxruntime"]
+fn recommenders_with_shared_tables_and_unseen_ids() {
+    for preset in ["fm", "deepfm", "dcn", "dlrm"] {
+        let model = json!({"preset": preset, "embedding_dim": 4, "shared_tables": {"ids": ["item", "code"]}, "combiners": {"user": "mean"}});
+        check_table(json!({"column": "kind", "type": "class"}), model);
+    }
+    check_table(
+        json!({"column": "amount", "type": "number"}),
+        json!({"preset": "fm"}),
+    );
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn every_layer_of_a_volume() {
+    let model = json!({"layers": [
+        {"name": "wide", "type": "dense", "inputs": ["numbers"], "units": 240},
+        {"name": "volume", "type": "reshape", "shape": [4, 5, 6, 2]},
+        {"name": "conv", "type": "conv", "filters": 5, "size": [3, 2, 3], "stride": [1, 1, 2], "padding": [1, 0, 1]},
+        {"name": "norm", "type": "batch_norm", "activation": "relu6"},
+        {"name": "most", "type": "max_pool", "size": 3, "stride": 2, "padding": 1},
+        {"name": "apart", "type": "depthwise_conv", "size": 3, "padding": "same", "activation": "tanh"},
+        {"name": "mean", "type": "average_pool", "size": 2, "stride": 1, "padding": 1},
+        {"name": "all", "type": "global_max_pool"},
+        {"name": "logits", "type": "slice", "start": 1, "units": 3},
+    ]});
+    check_table(json!({"column": "kind", "type": "class"}), model);
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn image_presets() {
+    for preset in ["cnn", "resnet18", "mobilenet_v2"] {
+        let folder = Folder::new();
+        let pixels = (0..40 * 24 * 24_u32).map(|at| (at.wrapping_mul(at) % 251) as u8);
+        folder.write(
+            "images",
+            Vec::from_iter(
+                [0x803_u32, 40, 24, 24]
+                    .map(u32::to_be_bytes)
+                    .into_iter()
+                    .flatten()
+                    .chain(pixels),
+            ),
+        );
+        folder.write(
+            "labels",
+            Vec::from_iter(
+                [0, 0, 8, 1, 0, 0, 0, 40]
+                    .into_iter()
+                    .chain((0..40).map(|row| row % 3)),
+            ),
+        );
+        let flags = format!(
+            r#"--set data.train=images --set data.eval=null --set train.epochs=1 --set train.batch_size=20 --set model={{"preset":"{preset}"}}"#
+        );
+        check_export(&folder, "configs/fashion_cnn.json", &flags, "images");
+    }
+}
+
+#[test]
 fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
     let named_like_the_output = json!({
         "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},

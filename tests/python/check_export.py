@@ -17,6 +17,7 @@ import onnxruntime
 from safetensors import safe_open
 
 TOLERANCE = 1e-5
+PARTS = ("kernel", "scale", "bias", "mean", "variance")
 Arrays = dict[str, np.ndarray]
 
 
@@ -110,19 +111,26 @@ def check_safetensors(features: list[dict[str, Any]]) -> None:
         description = json.loads(file.metadata()["gradwell"])
         names = file.keys()
         tensors = {name: file.get_tensor(name) for name in names}
-    described = [(each["name"], each["type"]) for each in description["features"]]
-    assert described == [(each["name"], each["type"]) for each in features]
+    listed = [(each["name"], each["type"]) for each in description["features"]]
+    assert listed == [(each["name"], each["type"]) for each in features]
+    described = set()
     for layer in description["layers"]:
         name = layer["name"]
         if layer["type"] == "embedding":
-            rows = tensors.pop(name)
-            np.testing.assert_array_equal(rows, in_graph[name][:-1])
-            if (ids := tensors.pop(f"{name}:ids", None)) is not None:
+            table = layer["table"]
+            rows, ids = tensors[table], tensors.get(f"{table}:ids")
+            described |= {table, f"{table}:ids"}
+            np.testing.assert_array_equal(rows, in_graph[table][:-1])
+            if ids is not None:
                 assert len(ids) == len(rows) and (ids[1:] > ids[:-1]).all()
-        own = [name] if layer["type"] == "variable" else [layer.get("kernel"), layer.get("bias")]
+        own = [name] if layer["type"] == "variable" else [layer.get(part) for part in PARTS]
         for variable in filter(None, own):
-            np.testing.assert_array_equal(tensors.pop(variable), in_graph[variable])
-    assert not tensors, f"no layer describes {list(tensors)}"
+            described.add(variable)
+            expected = in_graph[variable]
+            if description["layout"] == "torch" and (rank := expected.ndim) > 1:
+                expected = expected.transpose(rank - 1, rank - 2, *range(rank - 2))
+            np.testing.assert_array_equal(tensors[variable], expected)
+    assert described >= set(tensors), f"no layer describes {set(tensors) - described}"
 
 
 def main() -> None:

@@ -134,6 +134,8 @@ pub struct Scenario {
 const ASYNC_VARIANTS: &[&[&str]] = &[
     &[],
     &[],
+    &["train.overlap=true"],
+    &["train.overlap=true", "evaluate.every_steps=25"],
     &["train.max_staleness=0"],
     // A sighting that is lost or counted twice shows as a wrong number of visits.
     &["tables.admit_after=2"],
