@@ -1,5 +1,8 @@
 //! One process: a shard, a member and a leader, or some of them, and when it exits.
 
+mod candidacy;
+mod exiting;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +15,7 @@ use super::links::{Line, Links, Signal};
 use super::member::Member;
 use super::meters::ShardMeter;
 use super::waiting::Waiting;
-use super::{Action, Done, Event, Halt, Now, Opening, Shown, Work, seconds};
+use super::{Action, Done, Event, Halt, Now, Shown, Work};
 use crate::cluster::{Identity, Role};
 use crate::job::{Job, TimeoutSpec};
 use crate::protocol::{
@@ -22,10 +25,6 @@ use crate::shard::{Output, Shard};
 
 /// Time for a restarted leader to return before a worker takes its place.
 const TAKEOVER_GRACE: Duration = Duration::from_secs(2);
-/// After SIGTERM, how long a shard waits for its checkpoint to begin.
-const LEAVING_LIMIT: Duration = Duration::from_secs(20);
-/// After the job's end, how long a shard stays for the leader's last word.
-const LAST_WORD_LIMIT: Duration = Duration::from_secs(7);
 const OVERVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const FINISH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A process with no job file cannot know whether its leader comes with more epochs.
@@ -317,67 +316,6 @@ impl Node {
         }
     }
 
-    /// The job is over, or this process's part in it.
-    fn end(&mut self, outcome: Outcome) {
-        self.ending.get_or_insert((outcome, self.links.io.now));
-        if let Some(member) = self.member.take() {
-            member.hang_up(&mut self.links);
-        }
-    }
-
-    /// Nothing is left to wait for.
-    fn give_up(&mut self, outcome: Outcome) {
-        if self.leader.is_some() {
-            self.with_leader(|_, _| Err(Halt::Fail(outcome.clone())));
-        } else {
-            self.shard_may_go = true;
-        }
-        self.end(outcome);
-    }
-
-    fn terminate(&mut self) {
-        if self.ending.is_some() {
-            self.evaluator = None;
-            return;
-        }
-        info!("asked to stop");
-        let outcome = Outcome::new(Code::Terminated, "stopped by a signal");
-        self.ending = Some((outcome, self.links.io.now));
-        self.with_leader(Leader::stop);
-        self.with_shard(Shard::leave);
-        self.with_member(Member::leave);
-    }
-
-    fn exit(&self) -> Option<Outcome> {
-        let (outcome, since) = self.ending.as_ref()?;
-        let now = self.links.io.now;
-        let shard_stays = self
-            .shard
-            .as_ref()
-            .filter(|_| !self.shard_may_go)
-            .is_some_and(|shard| {
-                if outcome.code != Code::Terminated {
-                    return shard.has_leader() && now - *since < LAST_WORD_LIMIT;
-                }
-                let abandoned =
-                    self.alone.elapsed(now) >= seconds(self.links.io.timeouts.silence_secs);
-                shard.is_unsaved()
-                    && !abandoned
-                    && (shard.is_saving() || now - *since < LEAVING_LIMIT)
-            });
-        let member_stays = self
-            .member
-            .as_ref()
-            .is_some_and(|member| !member.has_left());
-        let is_scoring = self
-            .evaluator
-            .as_ref()
-            .is_some_and(|evaluator| !evaluator.is_through());
-        let evaluator_stays = is_scoring && outcome.code == Code::Done;
-        (self.leader.is_none() && !shard_stays && !member_stays && !evaluator_stays)
-            .then(|| outcome.clone())
-    }
-
     fn tick(&mut self) {
         let now = self.links.io.now;
         self.links.tick();
@@ -455,78 +393,5 @@ impl Node {
             .model_dir
             .clone()
             .or_else(|| Some(self.job()?.model_dir.clone()))
-    }
-
-    fn see_if_finished(&mut self) {
-        let Some(model_dir) = self.model_dir() else {
-            return;
-        };
-        if self
-            .next_finish_check
-            .take_if(|at| self.links.io.now >= *at)
-            .is_some()
-        {
-            let job = self.settings.job.clone().map(Box::new);
-            self.links.io.run(Work::SeeIfFinished {
-                model_dir,
-                job,
-                sets: self.settings.sets.clone(),
-            });
-        }
-    }
-
-    fn stand_for_leader(&mut self) {
-        let (settings, now) = (&self.settings, self.links.io.now);
-        let Some(member) = &self.member else { return };
-        if self.leader.is_some()
-            || self.evaluator.is_some()
-            || self.ending.is_some()
-            || now < self.next_candidacy
-        {
-            return;
-        }
-        let vacant = member
-            .vacant_since()
-            .filter(|_| member.reaches_shards(&self.links));
-        let is_due = if !settings.is_chief {
-            member.job().is_some() && vacant.is_some_and(|since| now - since >= TAKEOVER_GRACE)
-        } else if self.terms == 0 {
-            // Without a model_dir, shard 0 says whether a running job has one.
-            settings.model_dir.is_some() || member.has_notice()
-        } else {
-            vacant.is_some()
-        };
-        if !is_due {
-            return;
-        }
-        if !settings.is_chief {
-            info!("the leader is gone; offering to take its place");
-        }
-        let running = member.job();
-        let opening = Opening {
-            model_dir: settings
-                .model_dir
-                .clone()
-                .or(running.map(|job| job.model_dir.clone())),
-            job: settings.job.clone().filter(|_| settings.is_chief),
-            job_id: running
-                .filter(|_| !settings.is_chief)
-                .map(|job| job.id.clone()),
-            data_root: settings.data_root.clone(),
-            has_data: settings.job.as_ref().is_some_and(|job| settings.works(job)),
-            cluster: match member.shards()[0].address.as_str() {
-                "" => format!("process {:016x}", settings.incarnation),
-                address => address.to_owned(),
-            },
-        };
-        self.terms += 1;
-        let shards = member.shards().to_vec();
-        self.leader = Some(Leader::new(
-            self.terms,
-            opening,
-            shards,
-            settings,
-            &mut self.links,
-        ));
     }
 }
