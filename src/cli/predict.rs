@@ -7,16 +7,19 @@ use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 use super::trained::{Trained, to_stdout};
-use crate::data::{Batch, Stream};
+use crate::data::{Batch, Input, PATH_COLUMN, Stream};
 use crate::model::{Model, Workspace};
 
 pub const EXAMPLES: &str = "\
 Examples:
   gradwell predict --model_dir run new.csv > predictions.csv
-  gradwell predict --model_dir run --keep order_id 'orders/*.csv.gz'";
+  gradwell predict --model_dir run --keep order_id 'orders/*.csv.gz'
+  gradwell predict --model_dir run photos/";
 
 /// What is read while the round before is scored: a batch for each thread, and at least this many rows.
 const ROUND_ROWS: usize = 4096;
+/// Fewer rows do if they hold this many numbers, as pictures may.
+const ROUND_VALUES: usize = 4 << 20;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -46,8 +49,13 @@ pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
     if let Some(name) = args.keep.iter().find(|name| columns.contains(name)) {
         bail!("--keep {name} would give two columns of that name; rename it in the data");
     }
-    stream.keep(&args.keep)?;
-    out.write_all(&to_csv(std::slice::from_ref(&args.keep), &[columns])?)?;
+    let mut keep = args.keep.clone();
+    if stream.is_of_pictures {
+        keep.retain(|name| name != PATH_COLUMN);
+        keep.insert(0, PATH_COLUMN.into());
+    }
+    stream.keep(&keep)?;
+    out.write_all(&to_csv(&[keep], &[columns])?)?;
     let mut round = Round::read(&mut stream);
     loop {
         let score = |workspace: &mut Workspace, (batch, kept): &(Batch, Vec<_>)| {
@@ -81,13 +89,19 @@ struct Round {
 
 impl Round {
     fn read(stream: &mut Stream) -> Self {
-        let (mut round, mut rows) = (Self::default(), 0);
+        let (mut round, mut rows, mut values) = (Self::default(), 0, 0);
         while round.ending.is_none()
-            && (rows < ROUND_ROWS || round.batches.len() < rayon::current_num_threads())
+            && ((rows < ROUND_ROWS && values < ROUND_VALUES)
+                || round.batches.len() < rayon::current_num_threads())
         {
             match stream.next() {
                 Some(Ok(batch)) => {
                     rows += batch.rows;
+                    for input in &batch.inputs {
+                        if let Input::Dense(numbers) = input {
+                            values += numbers.len();
+                        }
+                    }
                     round.batches.push((batch, stream.take_kept()));
                 }
                 Some(Err(error)) => round.ending = Some(Err(error)),

@@ -56,6 +56,7 @@ pub(super) enum Kind {
     },
     Text,
     Pixels,
+    Path,
     Class(Box<(Names, Vec<String>)>),
 }
 
@@ -70,6 +71,7 @@ impl Kind {
             FeatureType::Numeric if feature.log == Some(true) => Self::Logarithm,
             FeatureType::Numeric | FeatureType::Bucketized => Self::Number,
             FeatureType::Identity => Self::Id { size: feature.size },
+            FeatureType::Image if feature.reads_picture_files() => Self::Path,
             FeatureType::Image => Self::Pixels,
             _ => Self::Text,
         }
@@ -80,7 +82,7 @@ impl Kind {
 pub(super) struct Cell {
     pub column: String,
     pub field: usize,
-    kind: Kind,
+    pub kind: Kind,
 }
 
 impl Cell {
@@ -144,8 +146,11 @@ impl CellReader {
         let text = &bytes[range.clone()];
         Ok(match cell.kind {
             Kind::Pixels => Value::Bytes(range),
+            Kind::Path if self.is_missing(text) => {
+                return Err(cell.fault(text, "is a missing value, but a row needs its picture"));
+            }
             _ if self.is_missing(text) => Value::Missing,
-            Kind::Text => Value::Bytes(range),
+            Kind::Text | Kind::Path => Value::Bytes(range),
             Kind::Number if let Some(count) = count(text) => Value::Number(count as f64),
             Kind::Logarithm if let Some(count) = count(text) => {
                 let known = self.small_logs.get(count as usize).copied();
@@ -200,7 +205,7 @@ impl CellReader {
                 let advice = suggest(&String::from_utf8_lossy(text), &classes.1);
                 format!("is not one of the classes ({advice})")
             }),
-            Kind::Text | Kind::Pixels => unreachable!("these are taken as they are"),
+            Kind::Text | Kind::Pixels | Kind::Path => unreachable!("these are taken as they are"),
         }
     }
 }

@@ -1,11 +1,10 @@
 //! A job's files on this machine, checked against the survey and readable block by block.
 
 use std::borrow::Cow;
-use std::fs::File;
-use std::io::Write;
+
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+
+use std::path::Path;
 use std::sync::Once;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,15 +12,20 @@ use anyhow::{Context, Result, bail, ensure};
 use super::batch::{Batch, Span};
 use super::blocks::Blocks;
 use super::encode::Encoder;
-use super::files::{self, Split};
+use super::files::{self, Found, Split};
 use super::fingerprint::FULL_HASH_BYTES;
+use super::gallery::Verdicts;
 use super::holdout::Holdout;
 use super::parse::Labels;
 use super::reader::{Entrance, Row, RowReader};
 use super::scan::CHANGED_ADVICE;
+use super::scratch::Scratch;
 use super::survey::Survey;
 use crate::job::Job;
+use crate::kernels::mix;
 
+/// Keeps the draws of augmentation apart from the job's other uses of its seed.
+const AUGMENT: u64 = u64::from_le_bytes(*b"augments");
 const CACHE_VARIABLE: &str = "GRADWELL_CACHE_MB";
 const SCRATCH_VARIABLE: &str = "GRADWELL_SCRATCH_MB";
 const DEFAULT_CACHE_MB: u64 = 256;
@@ -30,7 +34,7 @@ const DEFAULT_SCRATCH_MB: u64 = 64 << 10;
 /// What one process may spend on its data, in bytes. No result depends on it.
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
-    /// Memory for encoded rows.
+    /// Memory for encoded rows, and then for decoded pictures.
     pub cache: u64,
     /// Disk for the encoded rows of files that cannot be entered in the middle.
     pub scratch: u64,
@@ -39,7 +43,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    fn from_environment() -> Result<Self> {
+    pub fn from_environment() -> Result<Self> {
         let bytes = |variable, default| -> Result<u64> {
             let megabytes = match std::env::var(variable) {
                 Ok(text) => text.parse().ok().with_context(|| {
@@ -89,6 +93,7 @@ impl Share {
 }
 
 pub struct Dataset {
+    seed: u64,
     encoder: Encoder,
     splits: [Vec<OpenFile>; 2],
     scratch: Scratch,
@@ -133,6 +138,7 @@ impl Dataset {
     ) -> Result<Dataset> {
         let paths = verified_paths(job, survey, root, budget.hash)?;
         let mut dataset = Dataset {
+            seed: mix(job.seed, AUGMENT),
             encoder: Encoder::new(job, survey)?,
             splits: Default::default(),
             scratch: Scratch::default(),
@@ -143,11 +149,16 @@ impl Dataset {
             let left = budget.cache.checked_sub(survey.rows(split) * row_bytes);
             budget.cache = left.unwrap_or(budget.cache);
             let mut first_block = 0;
-            for (file, path) in survey.files.iter().zip(&paths) {
+            for (file, found) in survey.files.iter().zip(&paths) {
+                let path = &found.path;
                 let Some(blocks) = file.blocks_of(split) else {
                     continue;
                 };
-                let reader = RowReader::open(job, path, Labels::Read(&survey.classes))?;
+                let mut reader = RowReader::open(job, found, Labels::Read(&survey.classes))?;
+                reader.verdicts = Some(Verdicts {
+                    hashes: file.pictures.clone(),
+                    ..Verdicts::default()
+                });
                 ensure!(reader.image_shape() == survey.image_shape, changed(path));
                 let share = Share {
                     split,
@@ -174,6 +185,9 @@ impl Dataset {
                 first_block += blocks.len();
             }
         }
+        if let Some(gallery) = dataset.encoder.gallery() {
+            gallery.allow_cache(budget.cache);
+        }
         Ok(dataset)
     }
 
@@ -184,6 +198,30 @@ impl Dataset {
         spans: &[Span],
         order: &[u32],
         batch_size: usize,
+    ) -> Result<Vec<Batch>> {
+        self.cut(split, spans, order, batch_size, |_| None)
+    }
+
+    /// Like [`Self::batches`], but with pictures augmented. `number` names the batch at each position.
+    pub fn training_batches(
+        &self,
+        spans: &[Span],
+        order: &[u32],
+        batch_size: usize,
+        number: impl Fn(u64) -> u64,
+    ) -> Result<Vec<Batch>> {
+        self.cut(Split::Train, spans, order, batch_size, |position| {
+            Some(mix(self.seed, number(position)))
+        })
+    }
+
+    fn cut(
+        &self,
+        split: Split,
+        spans: &[Span],
+        order: &[u32],
+        batch_size: usize,
+        seed: impl Fn(u64) -> Option<u64>,
     ) -> Result<Vec<Batch>> {
         let pieces = spans.iter().map(|span| self.read(split, span));
         let pieces = pieces.collect::<Result<Vec<_>>>()?;
@@ -199,10 +237,11 @@ impl Dataset {
             .map(|&position| rows.get(position as usize).copied());
         let chosen: Option<Vec<&[u8]>> = chosen.collect();
         let chosen = chosen.context("a task asks for a row beyond its spans")?;
-        let batches = chosen
+        chosen
             .chunks(batch_size)
-            .map(|rows| self.encoder.batch(rows));
-        Ok(batches.collect())
+            .zip(0..)
+            .map(|(rows, position)| self.encoder.batch(rows, seed(position)))
+            .collect()
     }
 
     /// The encoded rows of the span's whole block.
@@ -302,18 +341,18 @@ fn verified_paths(
     survey: &Survey,
     root: &Path,
     mut hash_budget: u64,
-) -> Result<Vec<PathBuf>> {
+) -> Result<Vec<Found>> {
     let (names, paths): (Vec<_>, Vec<_>) = files::find_all(job, root)?.into_iter().unzip();
     survey.check_files(&names)?;
-    for (file, path) in survey.files.iter().zip(&paths) {
+    for (file, found) in survey.files.iter().zip(&paths) {
         ensure!(
             file.blocks.is_consistent() && file.held_out.iter().all(Blocks::is_consistent),
             "the stored survey of {} is damaged; use another model_dir",
             file.name.name
         );
         ensure!(
-            file.fingerprint.matches(path, &mut hash_budget)?,
-            changed(path)
+            file.fingerprint.matches(found, &mut hash_budget)?,
+            changed(&found.path)
         );
     }
     Ok(paths)
@@ -324,38 +363,4 @@ fn changed(path: &Path) -> String {
         "{} differs in content from the file that the job first saw; {CHANGED_ADVICE}",
         path.display()
     )
-}
-
-/// One file without a name, so that the system frees it however the process ends.
-#[derive(Default)]
-struct Scratch {
-    file: Option<File>,
-    len: u64,
-}
-
-impl Scratch {
-    fn append(&mut self, bytes: &[u8]) -> Result<Range<u64>> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(tempfile::tempfile().with_context(Self::trouble)?),
-        };
-        file.write_all(bytes).with_context(Self::trouble)?;
-        self.len += bytes.len() as u64;
-        Ok(self.len - bytes.len() as u64..self.len)
-    }
-
-    fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        let file = self.file.as_ref().with_context(Self::trouble)?;
-        file.read_exact_at(&mut bytes, range.start)
-            .with_context(Self::trouble)?;
-        Ok(bytes)
-    }
-
-    fn trouble() -> String {
-        format!(
-            "cannot keep unpacked data in {}; point TMPDIR at a disk with room",
-            std::env::temp_dir().display()
-        )
-    }
 }

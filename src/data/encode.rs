@@ -2,17 +2,20 @@
 //!
 //! An encoded row starts with a part of fixed size: each feature in turn (4 bytes a number, 1 a
 //! pixel, 8 an id), then the labels, and the weight and the group if the job has them. For a list,
-//! that part says where in the row's tail its items lie.
+//! or a picture file's hash and path, that part says where in the row's tail they lie.
 
 pub(super) mod recipe;
 mod transform;
 
+use std::ffi::OsStr;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Result, ensure};
 
 use super::batch::{Batch, Input};
 use super::cell::{NO_ID, Value};
+use super::gallery::Gallery;
 use super::parse::Parsed;
 use super::scan::feature_of_each_column;
 use super::schema::{InputKind, InputSchema, LabelSchema, Schema};
@@ -22,6 +25,8 @@ use transform::{IdRule, Transform};
 
 const NUMBER_BYTES: usize = size_of::<f32>();
 const ID_BYTES: usize = size_of::<u64>();
+/// Stands in for a picture's hash and path, whose length differs between machines.
+const PICTURE_TAIL_BYTES: usize = 128;
 
 pub(super) fn fixed_bytes(job: &Job, image_shape: &[usize]) -> usize {
     let features = job.features.iter().map(|f| feature_bytes(f, image_shape));
@@ -33,13 +38,16 @@ pub(super) fn fixed_bytes(job: &Job, image_shape: &[usize]) -> usize {
 }
 
 pub(super) fn tail_bytes(row: &Parsed) -> usize {
-    ID_BYTES * row.items.len() + NUMBER_BYTES * row.item_weights.len()
+    let has_picture = !row.picture.0.as_os_str().is_empty();
+    PICTURE_TAIL_BYTES * usize::from(has_picture)
+        + ID_BYTES * row.items.len()
+        + NUMBER_BYTES * row.item_weights.len()
 }
 
 fn feature_bytes(feature: &FeatureSpec, image_shape: &[usize]) -> usize {
     match feature.kind {
         FeatureType::Numeric => NUMBER_BYTES * feature.width(),
-        FeatureType::Image => image_shape.iter().product(),
+        FeatureType::Image if !feature.reads_picture_files() => image_shape.iter().product(),
         _ => ID_BYTES,
     }
 }
@@ -113,7 +121,8 @@ impl Encoder {
             values = values.end..values.end + spec.width();
             bytes = bytes.end..bytes.end + feature_bytes(spec, &survey.image_shape);
             let columns = &survey.columns[values.clone()];
-            let (transform, kind) = Transform::new(spec, columns, &survey.image_shape, &encoder)?;
+            let (transform, kind) =
+                Transform::new(data, spec, columns, &survey.image_shape, &encoder)?;
             let first_size = match kind {
                 InputKind::Categorical { size } => columns
                     .first()
@@ -121,7 +130,7 @@ impl Encoder {
                     .or(size),
                 InputKind::Dense { .. } => None,
             };
-            if spec.is_list() {
+            if spec.is_list() || spec.reads_picture_files() {
                 encoder.with_tails.push(encoder.features.len());
             }
             encoder.schema.inputs.push(InputSchema {
@@ -158,11 +167,13 @@ impl Encoder {
                     let id = rule.id(values.first().unwrap_or(&Value::Missing), bytes, fixed);
                     put(fixed, &mut at, id.unwrap_or(NO_ID).to_ne_bytes());
                 }
-                (Transform::Pixels, [Value::Bytes(pixels)]) => {
+                (Transform::Pixels { .. }, [Value::Bytes(pixels)]) => {
                     fixed[feature.bytes.clone()].copy_from_slice(&bytes[pixels.clone()])
                 }
-                (Transform::Pixels, _) => unreachable!("the parser gives every image its pixels"),
-                (Transform::Ids { .. }, _) => {}
+                (Transform::Pixels { .. }, _) => {
+                    unreachable!("the parser gives every image its pixels")
+                }
+                (Transform::Ids { .. } | Transform::PictureFiles(_), _) => {}
             }
             at = feature.bytes.end;
         }
@@ -228,23 +239,38 @@ impl Encoder {
         })
     }
 
-    pub fn batch(&self, rows: &[&[u8]]) -> Batch {
+    /// That of the feature that reads picture files.
+    pub fn gallery(&self) -> Option<&Gallery> {
+        self.features
+            .iter()
+            .find_map(|feature| match &feature.transform {
+                Transform::PictureFiles(gallery) => Some(&**gallery),
+                _ => None,
+            })
+    }
+
+    /// Pictures are augmented if there is a seed.
+    pub fn batch(&self, rows: &[&[u8]], seed: Option<u64>) -> Result<Batch> {
         let mut at = self.features.last().map_or(0, |feature| feature.bytes.end);
         let mut next = || {
             at += NUMBER_BYTES;
             numbers(rows, at - NUMBER_BYTES..at)
         };
         let groups = rows.iter().filter(|_| self.schema.has_groups);
-        Batch {
+        Ok(Batch {
             rows: rows.len(),
-            inputs: self.features.iter().map(|f| f.gather(rows)).collect(),
+            inputs: self
+                .features
+                .iter()
+                .map(|f| f.gather(rows, seed))
+                .collect::<Result<_>>()?,
             labels: next(),
             extra_labels: self.schema.extra_labels.iter().map(|_| next()).collect(),
             weights: if self.has_weights { next() } else { Vec::new() },
             groups: groups
                 .map(|row| word_at(row, self.fixed_bytes - ID_BYTES))
                 .collect(),
-        }
+        })
     }
 }
 
@@ -257,6 +283,10 @@ fn put<const N: usize>(row: &mut [u8], at: &mut usize, bytes: [u8; N]) {
 impl Feature {
     fn add_tail(&self, row: &Parsed, bytes: &[u8], out: &mut Vec<u8>) {
         let value = &row.values[self.values.start];
+        if let Transform::PictureFiles(_) = self.transform {
+            let (path, hash) = &row.picture;
+            out.extend(hash.to_ne_bytes().iter().chain(path.as_os_str().as_bytes()));
+        }
         if let (Transform::Ids { rule, is_weighted }, Value::List { first_weight, .. }) =
             (&self.transform, value)
         {
@@ -269,11 +299,26 @@ impl Feature {
         }
     }
 
-    fn gather(&self, rows: &[&[u8]]) -> Input {
+    fn gather(&self, rows: &[&[u8]], seed: Option<u64>) -> Result<Input> {
         let at = self.bytes.start;
-        match self.transform {
+        Ok(match self.transform {
             Transform::Numbers(_) => Input::Dense(numbers(rows, self.bytes.clone())),
-            Transform::Pixels => {
+            Transform::PictureFiles(ref gallery) => {
+                Input::Dense(gallery.render(rows, seed, |row| {
+                    let (hash, path) = row[tail_at(row, at)].split_at(size_of::<u32>());
+                    gallery.load(
+                        OsStr::from_bytes(path).as_ref(),
+                        bytemuck::pod_read_unaligned(hash),
+                    )
+                })?)
+            }
+            Transform::Pixels {
+                gallery: Some(ref gallery),
+                ref shape,
+            } => Input::Dense(gallery.render(rows, seed, |row| {
+                Ok(gallery.stretch(&row[self.bytes.clone()], shape))
+            })?),
+            Transform::Pixels { gallery: None, .. } => {
                 let mut pixels = Vec::with_capacity(rows.len() * self.bytes.len());
                 for row in rows {
                     pixels.extend(
@@ -297,7 +342,7 @@ impl Feature {
                     );
                 }
             }),
-        }
+        })
     }
 }
 

@@ -2,16 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{data_of, idx, remote};
+use super::gallery::picture_feature;
+use super::{data_of, folder, idx, remote};
 use crate::job::{DataSpec, Job};
+use crate::pictures::has_picture_extension;
 use crate::storage::{Input, is_remote, join};
 
-pub(super) const MAX_FILES: usize = 100_000;
+const MAX_TABLES: usize = 100_000;
+/// In one folder or glob, pictures included.
+pub(super) const MAX_FILES: usize = 5_000_000;
 /// Deeper folders are taken for a loop of links.
 const MAX_DEPTH: usize = 32;
 
@@ -61,6 +66,19 @@ pub(super) struct Found {
     pub path: PathBuf,
     pub name: String,
     pub size: u64,
+    /// What it holds, if it is a folder of pictures.
+    pub pictures: Option<Arc<[Found]>>,
+}
+
+impl Found {
+    pub fn file(path: PathBuf, name: String, size: u64) -> Self {
+        Self {
+            path,
+            name,
+            size,
+            pictures: None,
+        }
+    }
 }
 
 /// The training files and then the evaluation files, each in a fixed order.
@@ -69,7 +87,7 @@ pub fn list_files(job: &Job, root: &Path) -> Result<Vec<FileName>> {
     Ok(files.into_iter().map(|(name, _)| name).collect())
 }
 
-pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)>> {
+pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, Found)>> {
     let Some(data) = &job.data else {
         return Ok(Vec::new());
     };
@@ -78,13 +96,14 @@ pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)
         let mut seen = BTreeSet::new();
         for (entry, pattern) in split.patterns(data).iter().enumerate() {
             let found = find_under(job, root, pattern).with_context(|| split.to_string())?;
-            for Found { path, name, size } in found {
+            for file in found {
+                let (path, name, size) = (&file.path, file.name.clone(), file.size);
                 let shown = path.display();
                 ensure!(
-                    is_remote(&path) || path.is_file(),
+                    is_remote(path) || file.pictures.is_some() || path.is_file(),
                     "{split}: {shown} is a pipe or a device, which cannot be read twice; save it to a file"
                 );
-                let real = if is_remote(&path) {
+                let real = if is_remote(path) {
                     Ok(path.clone())
                 } else {
                     path.canonicalize()
@@ -101,7 +120,7 @@ pub(super) fn find_all(job: &Job, root: &Path) -> Result<Vec<(FileName, PathBuf)
                         name,
                         size,
                     },
-                    path,
+                    file,
                 ));
             }
         }
@@ -118,11 +137,16 @@ pub(super) fn size(path: &Path) -> io::Result<u64> {
 }
 
 /// Where a listed file lies on this machine, without listing its neighbours again.
-pub(super) fn locate(job: &Job, root: &Path, file: &FileName) -> Result<PathBuf> {
+pub(super) fn locate(job: &Job, root: &Path, file: &FileName) -> Result<Found> {
     let FileName { split, name, .. } = file;
     let pattern = split.patterns(data_of(job)?).get(file.entry);
     let pattern = pattern.with_context(|| format!("{split} does not list {name}"))?;
     for place in places(root, pattern) {
+        if picture_feature(job).is_some()
+            && let Some(folder) = class_at(&place, name)?
+        {
+            return Ok(folder);
+        }
         let path = match place.metadata() {
             _ if is_remote(&place) => remote::locate(&place, name)?,
             Ok(about) if about.is_dir() => Some(place.join(name)),
@@ -130,13 +154,31 @@ pub(super) fn locate(job: &Job, root: &Path, file: &FileName) -> Result<PathBuf>
             Err(_) => split_glob(&place).map(|(base, _)| base.join(name)),
         };
         if let Some(path) = path.filter(|path| is_remote(path) || path.is_file()) {
-            return Ok(path);
+            let size = size(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            return Ok(Found::file(path, name.clone(), size));
         }
     }
     bail!(
         "{split}: cannot find {name} at {}; copy it there, or say where it is with --data_root",
         join(root, pattern).display()
     )
+}
+
+/// The class folder `name`, with the pictures that `place` takes from it.
+fn class_at(place: &Path, name: &str) -> Result<Option<Found>> {
+    let (is_glob, prefix) = (split_glob(place).is_some(), format!("{name}/"));
+    let mut pictures = find(&if is_glob {
+        place.to_owned()
+    } else {
+        join(place, name)
+    })?;
+    if !is_glob {
+        pictures
+            .iter_mut()
+            .for_each(|file| file.name.insert_str(0, &prefix));
+    }
+    pictures.retain(|file| file.name.starts_with(&prefix) && has_picture_extension(&file.name));
+    Ok((!pictures.is_empty()).then(|| folder::class_folder(name.into(), pictures)))
 }
 
 /// The path as written, then what is left under the root as its leading folders are dropped.
@@ -153,7 +195,7 @@ fn places<'a>(root: &'a Path, pattern: &'a str) -> impl Iterator<Item = PathBuf>
 fn find_under(job: &Job, root: &Path, pattern: &str) -> Result<Vec<Found>> {
     let written = join(root, pattern);
     for place in places(root, pattern) {
-        let found = find(&place, idx::applies(job))?;
+        let found = find_for(job, &place, true)?;
         if !found.is_empty() {
             if place != written {
                 tracing::info!(
@@ -184,8 +226,29 @@ pub(super) fn nothing_at(place: &Path) -> String {
     }
 }
 
+/// What the job reads at `place`.
+pub(super) fn find_for(job: &Job, place: &Path, with_labels: bool) -> Result<Vec<Found>> {
+    let mut found = find(place)?;
+    if picture_feature(job).is_some() && !found.is_empty() {
+        found = folder::gather(found, with_labels);
+        ensure!(
+            !found.is_empty(),
+            "{} has no class folders; put each class's pictures in a folder of its own, or name a table of paths and labels",
+            place.display()
+        );
+    } else if idx::applies(job) && !found.iter().any(|file| file.path == place) {
+        found.retain(|file| !idx::is_labels_file(&file.path));
+    }
+    ensure!(
+        found.len() <= MAX_TABLES,
+        "{} has more than {MAX_TABLES} files; join them into fewer",
+        place.display()
+    );
+    Ok(found)
+}
+
 /// The file, the folder's files or the glob's matches at `place`, sorted by name.
-pub(super) fn find(place: &Path, are_images: bool) -> Result<Vec<Found>> {
+pub(super) fn find(place: &Path) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     match (place.metadata(), split_glob(place)) {
         _ if is_remote(place) => match remote::file_at(place)? {
@@ -200,9 +263,7 @@ pub(super) fn find(place: &Path, are_images: bool) -> Result<Vec<Found>> {
         (Err(_), Some((base, rest))) => expand(&base, &rest, &mut found)?,
         (Err(_), None) => {}
     }
-    if are_images {
-        found.retain(|file| !idx::is_labels_file(&file.path));
-    }
+
     found.sort_by(|a, b| a.name.cmp(&b.name));
     // `**` matches a folder and also the files in it.
     found.dedup_by(|a, b| a.name == b.name);
@@ -277,15 +338,11 @@ fn walk(base: &Path, path: &Path, depth: usize, found: &mut Vec<Found>) -> Resul
     }
     ensure!(
         found.len() < MAX_FILES,
-        "{} has more than {MAX_FILES} files; join them into fewer",
+        "{} has more than {MAX_FILES} files; split the data, or join files",
         base.display()
     );
     let name = path.strip_prefix(base)?.to_str();
     let name = name.with_context(|| format!("the name of {shown} is not UTF-8; rename it"))?;
-    found.push(Found {
-        path: path.to_owned(),
-        name: name.to_owned(),
-        size: about.len(),
-    });
+    found.push(Found::file(path.to_owned(), name.to_owned(), about.len()));
     Ok(())
 }

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{files, parquet};
+use super::files::{self, Found};
+use super::parquet;
 use crate::storage::{Input, is_remote};
 
 /// How much a process hashes in full when it opens a data set. Other files are sampled.
@@ -23,7 +24,18 @@ pub(super) struct Fingerprint {
 }
 
 impl Fingerprint {
-    pub fn of(path: &Path) -> Result<Self> {
+    pub fn of(file: &Found) -> Result<Self> {
+        let path = &file.path;
+        if let Some(pictures) = &file.pictures {
+            // Each picture's content is checked when it is decoded.
+            let add = |hash: u64, picture: &Found| {
+                xxh3_64_with_seed(picture.name.as_bytes(), hash ^ picture.size)
+            };
+            return Ok(Self {
+                whole: None,
+                samples: pictures.iter().fold(0, add),
+            });
+        }
         with_input(path, |input| {
             if let Some(footer) = parquet::footer(input)? {
                 return Ok(Self {
@@ -42,7 +54,11 @@ impl Fingerprint {
     }
 
     /// Hashes the whole file if `budget` has room for it, and takes that from the budget.
-    pub fn matches(&self, path: &Path, budget: &mut u64) -> Result<bool> {
+    pub fn matches(&self, file: &Found, budget: &mut u64) -> Result<bool> {
+        let path = &file.path;
+        if file.pictures.is_some() {
+            return Ok(*self == Self::of(file)?);
+        }
         with_input(path, |input| {
             Ok(match self.whole {
                 Some(whole) if input.size() <= *budget && !is_remote(path) => {

@@ -14,7 +14,9 @@ const BUFFER_BYTES: usize = 128 << 10;
 const UNSIGNED_BYTES: u8 = 0x08;
 
 pub(super) fn applies(job: &Job) -> bool {
-    job.features.iter().any(|f| f.kind == FeatureType::Image)
+    job.features
+        .iter()
+        .any(|f| f.kind == FeatureType::Image && !f.reads_picture_files())
 }
 
 pub(super) fn is_labels_file(path: &Path) -> bool {
@@ -59,7 +61,9 @@ impl Array {
             read_exact(&mut input, &mut word).map(|()| word)
         };
         let [0, 0, kind, rank @ 1..=4] = word()? else {
-            bail!("it is not an IDX file, which a feature of type \"image\" needs");
+            bail!(
+                "it is not an IDX file, which an image feature without a shape reads; for picture files, give it a shape"
+            );
         };
         ensure!(
             kind == UNSIGNED_BYTES,

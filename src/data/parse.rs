@@ -1,6 +1,7 @@
 //! Checks a record's cells. This alone decides which rows are bad, for the survey and for training.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -34,6 +35,8 @@ pub(super) struct Parsed {
     pub labels: Vec<Value>,
     pub weight: f32,
     pub group: u64,
+    /// Where this machine has the row's picture file, and its hash. The reader fills it in.
+    pub picture: (PathBuf, u32),
     /// Room to cut a list and its weights in.
     pieces: [Vec<Range<usize>>; 2],
 }
@@ -125,6 +128,14 @@ impl Parser {
         }
         finder.finish()?;
         Ok(parser)
+    }
+
+    /// The field that holds the path of a picture file.
+    pub fn picture_field(&self) -> Option<usize> {
+        let mut cells = self.sources.iter().map(|source| &source.cell);
+        cells
+            .find(|cell| matches!(cell.kind, Kind::Path))
+            .map(|cell| cell.field)
     }
 
     /// The fields that it looks at.

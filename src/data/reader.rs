@@ -6,15 +6,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use super::data_of;
+use super::files::{self, Found};
+use super::folder::FolderReader;
+use super::gallery::{Gallery, NO_HASH, Verdicts, picture_feature};
 use super::header::Header;
 use super::idx::{self, IdxReader};
 use super::parquet::{ParquetFile, ParquetReader};
 use super::parse::{Labels, Parsed, Parser};
 use super::record::{Place, Record};
 use super::table::{Syntax, Table, TableReader};
-use super::{data_of, files};
 use crate::job::{DecimalMark, Job};
-use crate::storage::{Input, is_remote};
+use crate::storage::{Input, is_remote, join};
+
+/// How many pictures are decoded side by side.
+const JUDGED_AT_ONCE: usize = 1024;
 
 pub(super) enum Row {
     /// The reader's `record` and `parsed` hold it.
@@ -30,6 +36,7 @@ enum Source {
     Table(TableReader),
     Idx(Box<IdxReader>),
     Parquet(ParquetReader),
+    Folder(FolderReader),
 }
 
 /// What it takes to start reading in the middle of a file.
@@ -60,16 +67,62 @@ pub(super) struct RowReader {
     parser: Arc<Parser>,
     /// The names of the file's fields. Empty after [`Self::enter`].
     pub columns: Vec<String>,
+    /// Without them, a picture is not known to be broken until it is drawn.
+    pub verdicts: Option<Verdicts>,
+    picture_field: Option<usize>,
+    pictures_read: usize,
 }
 
 impl RowReader {
-    pub fn open(job: &Job, path: &Path, labels: Labels) -> Result<Self> {
-        let open = if idx::applies(job) {
-            Self::open_idx
-        } else {
-            Self::open_columns
+    pub fn open(job: &Job, file: &Found, labels: Labels) -> Result<Self> {
+        let path = &file.path;
+        let reader = match (&file.pictures, picture_feature(job)) {
+            (Some(pictures), Some(feature)) => {
+                let label =
+                    matches!(labels, Labels::Read(_)).then_some(&*data_of(job)?.label.column);
+                let (folder, columns) =
+                    FolderReader::new(file, pictures.clone(), &feature.sources()[0], label);
+                let parser = Parser::new(job, &columns, labels, DecimalMark::Point);
+                parser.map(|parser| Self {
+                    columns,
+                    ..Self::new(path, Source::Folder(folder), Arc::new(parser))
+                })
+            }
+            _ if idx::applies(job) => Self::open_idx(job, path, labels),
+            _ => Self::open_columns(job, path, labels),
         };
-        open(job, path, labels).with_context(|| path.display().to_string())
+        let mut reader = reader.with_context(|| path.display().to_string())?;
+        // Verdicts are counted from the first row.
+        reader.entrance.take_if(|_| reader.picture_field.is_some());
+        Ok(reader)
+    }
+
+    /// Like [`Self::open`], but decodes the rows' pictures first, so that a broken one is a bad row.
+    pub fn open_judged(
+        job: &Job,
+        file: &Found,
+        labels: Labels,
+        gallery: Option<&Gallery>,
+    ) -> Result<Self> {
+        let mut reader = Self::open(job, file, labels)?;
+        let Some(gallery) = gallery else {
+            return Ok(reader);
+        };
+        let (mut verdicts, mut paths, mut has_ended) = (Verdicts::default(), Vec::new(), false);
+        while !has_ended {
+            match reader.next_row()? {
+                Row::Good => paths.push(reader.parsed.picture.0.clone()),
+                Row::Bad(_) | Row::Empty => {}
+                Row::End => has_ended = true,
+            }
+            if has_ended || paths.len() == JUDGED_AT_ONCE {
+                gallery.judge(&std::mem::take(&mut paths), &mut verdicts);
+            }
+        }
+        Ok(Self {
+            verdicts: Some(verdicts),
+            ..Self::open(job, file, labels)?
+        })
     }
 
     pub fn enter(entrance: &Entrance, place: Place) -> Result<Self> {
@@ -106,9 +159,12 @@ impl RowReader {
             parsed: Parsed::default(),
             good_rows: 0,
             entrance: None,
+            picture_field: parser.picture_field(),
             source,
             parser,
             columns: Vec::new(),
+            verdicts: None,
+            pictures_read: 0,
         }
     }
 
@@ -196,6 +252,7 @@ impl RowReader {
             Source::Table(TableReader::Examples(_)) => "record",
             Source::Table(_) => "line",
             Source::Parquet(_) => "row",
+            Source::Folder(_) => "picture",
             Source::Idx(_) => "image",
         };
         format!("{}, {unit} {}", self.path.display(), self.record.place.line)
@@ -205,6 +262,7 @@ impl RowReader {
         let has_record = match &mut self.source {
             Source::Table(table) => table.read(&mut self.record),
             Source::Idx(idx) => idx.read(&mut self.record),
+            Source::Folder(folder) => Ok(folder.read(&mut self.record)),
             Source::Parquet(parquet) => parquet.read(&mut self.record),
         };
         if !has_record.with_context(|| self.path.display().to_string())? {
@@ -213,13 +271,38 @@ impl RowReader {
         if self.record.is_empty() {
             return Ok(Row::Empty);
         }
-        Ok(match self.parser.parse(&self.record, &mut self.parsed) {
+        let parsed = self.parser.parse(&self.record, &mut self.parsed);
+        Ok(match parsed.and_then(|()| self.find_picture()) {
             Ok(()) => {
                 self.good_rows += 1;
                 Row::Good
             }
             Err(problem) => Row::Bad(format!("{}: {problem}", self.position())),
         })
+    }
+
+    /// A table's paths start at its own folder.
+    fn find_picture(&mut self) -> Result<(), String> {
+        let Some(field) = self.picture_field else {
+            return Ok(());
+        };
+        let path = match &self.source {
+            Source::Folder(folder) => folder.path().to_owned(),
+            _ => {
+                let written = String::from_utf8_lossy(self.record.field(field)).replace('\\', "/");
+                join(self.path.parent().unwrap_or(Path::new("")), written)
+            }
+        };
+        let (row, mut hash) = (self.pictures_read, NO_HASH);
+        self.pictures_read += 1;
+        if let Some(verdicts) = &mut self.verdicts {
+            hash = verdicts.hashes.get(row).copied().unwrap_or(NO_HASH);
+            if hash == NO_HASH {
+                return Err(verdicts.problems.remove(&row).unwrap_or_default());
+            }
+        }
+        self.parsed.picture = (path, hash);
+        Ok(())
     }
 }
 

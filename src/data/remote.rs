@@ -22,11 +22,7 @@ pub(super) fn file_at(place: &Path) -> Result<Option<Found>> {
     match files::size(place) {
         // Some tools mark a folder with an empty object.
         Ok(0) => Ok(None),
-        Ok(size) => Ok(Some(Found {
-            path: place.to_owned(),
-            name,
-            size,
-        })),
+        Ok(size) => Ok(Some(Found::file(place.to_owned(), name, size))),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", place.display())),
     }
@@ -54,16 +50,12 @@ pub(super) fn list(place: &Path) -> Result<Vec<Found>> {
     });
     ensure!(
         entries.len() <= MAX_FILES,
-        "{} has more than {MAX_FILES} files; join them into fewer",
+        "{} has more than {MAX_FILES} files; split the data, or join files",
         base.display()
     );
     Ok(entries
         .into_iter()
-        .map(|entry| Found {
-            path: join(&base, &entry.name),
-            name: entry.name,
-            size: entry.size,
-        })
+        .map(|entry| Found::file(join(&base, &entry.name), entry.name, entry.size))
         .collect())
 }
 

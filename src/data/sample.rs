@@ -67,7 +67,7 @@ pub struct Sample {
 
 impl Sample {
     pub fn take(path: &Path, hints: &Hints) -> Result<Self> {
-        let found = files::find(path, false)?;
+        let found = files::find(path)?;
         ensure!(
             !found.is_empty(),
             "{}; check the path",

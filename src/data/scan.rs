@@ -11,6 +11,7 @@ use super::data_of;
 use super::encode::tail_bytes;
 use super::files::{self, FileName, Split};
 use super::fingerprint::Fingerprint;
+use super::gallery::{Gallery, picture_feature};
 use super::holdout::Holdout;
 use super::parse::Labels;
 use super::reader::{BadRows, Row, RowReader};
@@ -33,6 +34,12 @@ pub(super) struct SurveyedFile {
     pub bad_rows: u64,
     /// What all its encoded rows take beyond their fixed part.
     pub tail_bytes: u64,
+    /// A hash of the picture file of each row that is otherwise good; 0 for a broken one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pictures: Vec<u32>,
+    /// Some of them hold plain numbers, and are no photos.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_scans: bool,
 }
 
 impl SurveyedFile {
@@ -206,14 +213,16 @@ impl Measures<'_> {
 /// Reads one file from start to end. Fails as soon as it alone has too many bad rows.
 pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey> {
     let data = data_of(job)?;
-    let path = files::locate(job, root, name)?;
-    check_size(&path, name.size)?;
-    let fingerprint = Fingerprint::of(&path)?;
+    let file = files::locate(job, root, name)?;
+    check_size(&file.path, file.size, name.size)?;
+    let fingerprint = Fingerprint::of(&file)?;
+    let gallery =
+        picture_feature(job).map(|feature| Gallery::new(data, feature, &feature.image_shape(&[])));
     let given = Vec::from_iter(
         data.labels()
             .map(|label| label.classes.clone().unwrap_or_default()),
     );
-    let mut reader = RowReader::open(job, &path, Labels::Read(&given))?;
+    let mut reader = RowReader::open_judged(job, &file, Labels::Read(&given), gallery.as_ref())?;
     let mut measures = Measures {
         columns: feature_of_each_column(job)
             .filter(|_| name.split == Split::Train)
@@ -246,7 +255,12 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             Row::End => break,
         }
     }
-    check_size(&path, name.size)?;
+    if file.pictures.is_none() {
+        let size = files::size(&file.path)
+            .with_context(|| format!("cannot read {}", file.path.display()))?;
+        check_size(&file.path, size, name.size)?;
+    }
+    let verdicts = reader.verdicts.take().unwrap_or_default();
     let column = |(_, moments, distinct): (_, _, Distinct)| Column {
         moments,
         values: distinct
@@ -268,6 +282,8 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
             held_out: holdout.map(|_| held_out),
             bad_rows: bad_rows.count,
             tail_bytes: tails,
+            pictures: verdicts.hashes,
+            has_scans: verdicts.has_scans,
         },
         first_bad_row,
         image_shape: reader.image_shape().to_vec(),
@@ -276,9 +292,8 @@ pub fn survey_file(job: &Job, root: &Path, name: &FileName) -> Result<FileSurvey
     })
 }
 
-pub(super) fn check_size(path: &Path, expected: u64) -> Result<()> {
+fn check_size(path: &Path, size: u64, expected: u64) -> Result<()> {
     let shown = path.display();
-    let size = files::size(path).with_context(|| format!("cannot read {shown}"))?;
     ensure!(
         size == expected,
         "{shown} has {size} bytes, but had {expected} when the job first saw it; {CHANGED_ADVICE}"

@@ -1,17 +1,19 @@
 //! Reads files that the survey never saw, from start to end, for `eval` and `predict`.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::batch::Batch;
+use super::data_of;
+use super::dataset::Budget;
 use super::encode::Encoder;
+use super::files::{self, Found};
 use super::finder::{ColumnFinder, printable, show};
 use super::parse::Labels;
 use super::reader::{BadRows, Row, RowReader};
 use super::survey::Survey;
-use super::{data_of, files, idx};
 use crate::job::Job;
 
 /// Batches of a file, a folder or a glob, in order. It ends after its first error.
@@ -26,7 +28,7 @@ pub fn stream(
     batch_size: usize,
 ) -> Result<Stream> {
     let bad_rows = BadRows::allowing(data_of(job)?.max_bad_rows);
-    let found = files::find(path, idx::applies(job))?;
+    let found = files::find_for(job, path, labels)?;
     ensure!(
         !found.is_empty(),
         "{}; check the path",
@@ -39,7 +41,8 @@ pub fn stream(
         encoder: Encoder::new(job, survey)?,
         labels,
         batch_size,
-        waiting: found.into_iter().rev().map(|file| file.path).collect(),
+        is_of_pictures: found[0].pictures.is_some(),
+        waiting: found.into_iter().rev().collect(),
         reader: None,
         bad_rows,
         empty_rows: 0,
@@ -49,6 +52,9 @@ pub fn stream(
         kept: Vec::new(),
         unseen: BTreeMap::new(),
     };
+    if let Some(gallery) = stream.encoder.gallery().filter(|_| labels) {
+        gallery.allow_cache(Budget::from_environment()?.cache);
+    }
     stream.open_next()?;
     Ok(stream)
 }
@@ -61,7 +67,9 @@ pub struct Stream {
     labels: bool,
     batch_size: usize,
     /// The next file is the last.
-    waiting: Vec<PathBuf>,
+    waiting: Vec<Found>,
+    /// Its rows are the pictures of a folder, each named in [`super::PATH_COLUMN`].
+    pub is_of_pictures: bool,
     reader: Option<RowReader>,
     bad_rows: BadRows,
     empty_rows: u64,
@@ -100,7 +108,7 @@ impl Stream {
 
     fn open_next(&mut self) -> Result<()> {
         self.reader = None;
-        let Some(path) = self.waiting.pop() else {
+        let Some(file) = self.waiting.pop() else {
             if self.bad_rows.count > 0 {
                 tracing::warn!("bad rows skipped: {}", self.bad_rows.count);
             }
@@ -115,11 +123,16 @@ impl Stream {
         } else {
             Labels::Ignored
         };
-        let reader = RowReader::open(&self.job, &path, labels)?;
+        let reader = RowReader::open_judged(
+            &self.job,
+            &file,
+            labels,
+            self.encoder.gallery().filter(|_| self.labels),
+        )?;
         ensure!(
             reader.image_shape() == self.image_shape,
             "{} has images of shape {:?}, but the model takes {:?}; resize them",
-            path.display(),
+            file.path.display(),
             reader.image_shape(),
             self.image_shape
         );
@@ -165,7 +178,7 @@ impl Stream {
             }
         }
         let rows: Vec<&[u8]> = self.encoder.rows(&self.encoded).collect();
-        let mut batch = self.encoder.batch(&rows);
+        let mut batch = self.encoder.batch(&rows, None)?;
         if !self.labels {
             batch.labels.clear();
             batch.extra_labels.clear();

@@ -12,11 +12,12 @@ use super::finder::show;
 use super::scan::{self, CHANGED_ADVICE, Column, FileSurvey, SurveyedFile};
 use super::schema::Schema;
 use super::spelling::Names;
-use crate::job::{DataSpec, Job, LabelType, suggest};
+use crate::job::{DataSpec, FeatureType, Job, LabelType, suggest};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Survey {
     pub(super) files: Vec<SurveyedFile>,
+    /// Of the images in IDX files.
     pub(super) image_shape: Vec<usize>,
     /// From the training files, one for each column of each feature.
     pub(super) columns: Vec<Column>,
@@ -82,7 +83,18 @@ impl Survey {
 
     /// The mean size of a row in a batch, where a pixel is a float and an id has an offset.
     pub fn batch_row_bytes(&self, job: &Job) -> usize {
-        let pixels: usize = self.image_shape.iter().product();
+        let images = job
+            .features
+            .iter()
+            .filter(|feature| feature.kind == FeatureType::Image);
+        let pixels: usize = images
+            .map(|image| {
+                image
+                    .image_shape(&self.image_shape)
+                    .iter()
+                    .product::<usize>()
+            })
+            .sum();
         self.row_bytes(job) + size_of::<f32>() * (pixels + job.features.len())
     }
 

@@ -24,7 +24,7 @@ pub struct DataSpec {
     /// The share of the training rows that stands in for `eval` when that is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holdout: Option<f64>,
-    /// Left out: IDX with an image feature, else by each file's content.
+    /// Left out: IDX with an image feature that has no shape, else by each file's content.
     pub format: Option<Format>,
     pub delimiter: Option<char>,
     #[serde(default = "yes")]
@@ -53,6 +53,9 @@ pub struct DataSpec {
     pub weight: Option<String>,
     #[serde(default)]
     pub max_bad_rows: u64,
+    /// A picture file with more pixels is a bad row. Left out: 100 million.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_pixels: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -74,6 +74,12 @@ impl Renderer {
         }
     }
 
+    /// Cuts the output from pictures with these sides, none of them smaller than its own.
+    pub fn cutting_from(mut self, sides: &[usize]) -> Self {
+        self.stored[..sides.len()].copy_from_slice(sides);
+        self
+    }
+
     /// The shape to decode to: the output's, with the margin that the crop cuts off.
     pub fn stored_shape(&self) -> &[usize] {
         &self.stored

@@ -10,8 +10,8 @@ mod tests;
 
 use std::ops::Range;
 
-use crate::data::{Span, Split, Survey};
-use crate::job::Job;
+use crate::data::{Span, Split, Survey, picture_feature};
+use crate::job::{FeatureType, Job};
 use crate::kernels::{mix, shuffle};
 use crate::protocol::Ledger;
 use order::BlockOrders;
@@ -22,6 +22,8 @@ const TASKS_PER_EPOCH: u64 = 8;
 const MAX_TASK_BYTES: u64 = 12 << 20;
 const MAX_TASK_STEPS: u64 = 512;
 const MAX_EVAL_BATCH_ROWS: u64 = 2048;
+/// A convolution's activations are many times the size of its images.
+const MAX_EVAL_BATCH_IMAGES: u64 = 256;
 const ROW_SHUFFLE: u64 = 2;
 
 pub struct Plan {
@@ -78,7 +80,9 @@ impl Plan {
 
     fn from_blocks(job: &Job, train: Vec<u32>, eval: Vec<u32>, row_bytes: u64) -> Self {
         let seed = job.train.shuffle.then_some(job.seed);
-        let train = BlockOrders::new(train, seed);
+        // Any picture file costs as little to reach as the next, and much to decode.
+        let by_row = picture_feature(job).is_some();
+        let train = BlockOrders::new(train, seed, by_row);
         let rows = train.rows();
         let window = u64::from(job.train.local_steps);
         let batch_size = u64::from(job.train.batch_size) * window;
@@ -89,7 +93,11 @@ impl Plan {
         } else {
             let epoch_steps = rows.div_ceil(batch_size * lanes);
             let task_rows = rows.div_ceil(TASKS_PER_EPOCH).min(rows_in_budget);
-            let longest = task_rows.div_ceil(batch_size).min(MAX_TASK_STEPS);
+            let longest = if by_row {
+                1
+            } else {
+                task_rows.div_ceil(batch_size).min(MAX_TASK_STEPS)
+            };
             // Tasks of equal length, since a short last one would draw on few blocks.
             (
                 epoch_steps,
@@ -112,8 +120,18 @@ impl Plan {
             task_steps,
             steps,
             train,
-            eval: BlockOrders::new(eval, None),
-            eval_batch_rows: rows_in_budget.min(MAX_EVAL_BATCH_ROWS),
+            eval: BlockOrders::new(eval, None, false),
+            eval_batch_rows: match u64::from(job.train.batch_size) {
+                rows if by_row => rows,
+                rows if job
+                    .features
+                    .iter()
+                    .any(|feature| feature.kind == FeatureType::Image) =>
+                {
+                    rows_in_budget.min(rows.max(MAX_EVAL_BATCH_IMAGES))
+                }
+                _ => rows_in_budget.min(MAX_EVAL_BATCH_ROWS),
+            },
         }
     }
 

@@ -13,7 +13,8 @@ const BLOCK_SHUFFLE: u64 = 1;
 const KEPT_ORDERS: usize = 2;
 
 pub struct BlockOrders {
-    rows_per_block: Vec<u32>,
+    /// What is shuffled: whole blocks, or single rows.
+    pieces: Vec<Span>,
     rows: u64,
     seed: Option<u64>,
     recent: Mutex<Vec<Arc<Order>>>,
@@ -21,16 +22,29 @@ pub struct BlockOrders {
 
 struct Order {
     epoch: u64,
-    /// Each block, with the number of rows up to its end.
+    /// Each piece, with the number of rows up to its end.
     blocks: Vec<(usize, u64)>,
 }
 
 impl BlockOrders {
     /// Without a seed, every epoch is in file order.
-    pub fn new(rows_per_block: Vec<u32>, seed: Option<u64>) -> Self {
+    pub fn new(rows_per_block: Vec<u32>, seed: Option<u64>, by_row: bool) -> Self {
         let rows = rows_per_block.iter().copied().map(u64::from).sum();
+        let mut pieces = Vec::new();
+        for (block, rows) in rows_per_block.into_iter().enumerate() {
+            match by_row {
+                true => pieces.extend((0..rows).map(|row| Span {
+                    block,
+                    rows: row..row + 1,
+                })),
+                false => pieces.push(Span {
+                    block,
+                    rows: 0..rows,
+                }),
+            }
+        }
         Self {
-            rows_per_block,
+            pieces,
             rows,
             seed,
             recent: Mutex::default(),
@@ -48,13 +62,14 @@ impl BlockOrders {
             .blocks
             .partition_point(|&(_, end)| end <= positions.start);
         let mut spans = Vec::new();
-        for &(block, end) in &order.blocks[first..] {
-            let start = end - u64::from(self.rows_per_block[block]);
+        for &(piece, end) in &order.blocks[first..] {
+            let Span { block, ref rows } = self.pieces[piece];
+            let start = end - rows.len() as u64;
             if start >= positions.end {
                 break;
             }
-            let rows = (positions.start.max(start) - start) as u32
-                ..(positions.end.min(end) - start) as u32;
+            let row_at = |position: u64| rows.start + (position - start) as u32;
+            let rows = row_at(positions.start.max(start))..row_at(positions.end.min(end));
             if !rows.is_empty() {
                 spans.push(Span { block, rows });
             }
@@ -67,15 +82,13 @@ impl BlockOrders {
         if let Some(order) = recent.iter().find(|order| order.epoch == epoch) {
             return order.clone();
         }
-        let mut blocks: Vec<_> = (0..self.rows_per_block.len())
-            .map(|block| (block, 0))
-            .collect();
+        let mut blocks: Vec<_> = (0..self.pieces.len()).map(|block| (block, 0)).collect();
         if let Some(seed) = self.seed {
             shuffle(&mut blocks, mix(mix(seed, BLOCK_SHUFFLE), epoch));
         }
         let mut rows = 0;
         for (block, end) in &mut blocks {
-            rows += u64::from(self.rows_per_block[*block]);
+            rows += self.pieces[*block].rows.len() as u64;
             *end = rows;
         }
         let order = Arc::new(Order { epoch, blocks });

@@ -91,3 +91,19 @@ fn evaluation_has_every_row_once_in_order() {
         .collect();
     assert_eq!(seen, all_rows(&[999; 7]));
 }
+
+#[test]
+fn picture_files_are_shuffled_one_by_one_and_dealt_a_step_at_a_time() {
+    let job = r#"{"data": {"train": "photos", "label": {"type": "class"}}, "train": {"batch_size": 10},
+        "features": [{"name": "image", "type": "image", "shape": [8, 8, 3]}]}"#;
+    let plan = Plan::from_blocks(&Job::from_json(job).unwrap(), vec![32; 10], vec![25], 4);
+    assert_eq!((plan.task_steps(), plan.eval_batches()), (1, 3));
+    let batches = Vec::from_iter((0..32).map(|step| rows(&plan.select(step..step + 1, 0))));
+    let blocks = |batch: &Vec<(usize, u32)>| {
+        std::collections::BTreeSet::from_iter(batch.iter().map(|row| row.0)).len()
+    };
+    assert!(batches.iter().all(|batch| blocks(batch) > 3));
+    let mut seen = batches.concat();
+    seen.sort_unstable();
+    assert_eq!(seen, all_rows(&[32; 10]));
+}

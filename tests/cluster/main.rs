@@ -5,6 +5,7 @@ mod harness;
 mod changes;
 mod export;
 mod faults;
+mod formats;
 mod launch;
 mod messages;
 mod modes;

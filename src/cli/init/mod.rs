@@ -1,4 +1,4 @@
-//! `gradwell init`: a job for a user's table.
+//! `gradwell init`: a job for a user's table, or for pictures (`images`).
 //!
 //! `table` tidies a sample of the rows, `label` and `columns` judge what they hold, and `features`
 //! and `recipe` write the job, with the help of a `trial`. Each guess that a user might not expect is logged with its cure.
@@ -6,6 +6,7 @@
 mod columns;
 mod example;
 mod features;
+mod images;
 mod label;
 mod lists;
 mod numbers;
@@ -23,7 +24,7 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::trained::to_stdout;
-use crate::data::{DELIMITERS, Hints, Sample};
+use crate::data::{DELIMITERS, Hints, Sample, pictures_at};
 use crate::job::{Job, usual_missing};
 use table::Table;
 
@@ -32,12 +33,13 @@ Examples:
   gradwell init sales.csv --label bought > job.json
   gradwell init 'logs/*.jsonl.zst' --label clicked --category shop,item --skip comment
   gradwell init digits.csv --label 65                  a file without a header: its 65th column
+  gradwell init photos/                                a folder of pictures for each class
   gradwell init --example census --save_data data > job.json";
 
 #[derive(clap::Args, Debug, Default)]
 pub struct Args {
-    /// A file, folder or glob of CSV, TSV, JSON Lines, Parquet, TFRecord or LIBSVM, here or on S3
-    #[arg(required_unless_present = "example", requires = "label")]
+    /// A file, folder or glob of CSV, TSV, JSON Lines, Parquet, TFRecord or LIBSVM, here or on S3; or a folder of class folders of pictures
+    #[arg(required_unless_present = "example")]
     data: Option<PathBuf>,
     /// The column to predict: its name, or its position from 1 (-1 is the last)
     #[arg(long, value_name = "COLUMN", allow_negative_numbers = true)]
@@ -117,8 +119,16 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn job_for(args: &Args) -> Result<Value> {
-    let (path, label) = (args.data.as_ref().zip(args.label.as_ref()))
-        .context("give the data and its label: gradwell init DATA --label COLUMN")?;
+    let path = args
+        .data
+        .as_ref()
+        .context("give the data: gradwell init DATA --label COLUMN")?;
+    let pictures = pictures_at(path)?;
+    if !pictures.is_empty() {
+        let (data, paths) = images::of_folders(path, args.eval.as_deref(), pictures)?;
+        return images::job(data, "image", &paths, paths.len());
+    }
+    let label = args.label.as_ref().with_context(|| format!("{} is not a folder of pictures, so name the column to predict: gradwell init DATA --label COLUMN", path.display()))?;
     let flags = &args.corrections;
     ensure!(
         flags.delimiter.is_none_or(|mark| mark.is_ascii()),
@@ -133,7 +143,18 @@ fn job_for(args: &Args) -> Result<Value> {
     };
     let mut table = Table::new(Sample::take(path, &hints)?, label, flags)?;
     let label = label::judge(&mut table, flags.task)?;
-    let columns = columns::judge_all(&mut table, flags)?;
+    let pictures = images::in_table(&table).filter(|(column, _)| {
+        !flags
+            .skip
+            .iter()
+            .chain(&flags.category)
+            .any(|name| name == column)
+    });
+    let pictures = pictures.map(|(column, paths)| (column.to_owned(), paths));
+    let columns = match pictures {
+        Some(_) => Vec::new(),
+        None => columns::judge_all(&mut table, flags)?,
+    };
     let rows = table.sample.total_rows;
     let holdout = args.eval.is_none().then(|| recipe::holdout(rows)).flatten();
     let train_rows = (rows as f64 * (1.0 - holdout.unwrap_or(0.0))) as u64;
@@ -153,6 +174,13 @@ fn job_for(args: &Args) -> Result<Value> {
         "label": label.spec(&table),
     });
     print::drop_nulls(&mut data);
+    if let Some((column, paths)) = pictures {
+        let mut job = images::job(data, &column, &paths, rows as usize)?;
+        if let label::Label::Quantity(numbers) = &label {
+            job["model"]["heads"] = recipe::regression_heads(numbers);
+        }
+        return Ok(job);
+    }
     let mut job = json!({"data": data, "features": features.specs});
     recipe::add_training(&mut job, &features, &label, train_rows);
     if trial::is_worthwhile(&Job::from_value(job.clone())?, train_rows, features.width) {

@@ -102,7 +102,7 @@ pub fn variations(job: &Value, label: &Label) -> Vec<Value> {
     jobs
 }
 
-fn regression_heads(labels: &Numbers) -> Value {
+pub fn regression_heads(labels: &Numbers) -> Value {
     let [mean, deviation] =
         [labels.mean, labels.deviation].map(|x| rounded(x, labels.deviation / 100.0));
     json!([{"type": "regression", "mean": mean, "deviation": deviation}])

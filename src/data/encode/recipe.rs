@@ -43,9 +43,14 @@ pub enum Encoding {
         deviations: Vec<f64>,
         defaults: Vec<f64>,
     },
+    /// Encodes x as (x / `divisor` − mean) / deviation, by channel.
     Image {
         column: String,
         shape: Vec<usize>,
+        /// 255 for the bytes of photos, and 1 for the numbers of scans.
+        divisor: f32,
+        mean: Vec<f32>,
+        deviation: Vec<f32>,
     },
     Bucketized {
         column: String,
@@ -143,9 +148,16 @@ fn encoding(spec: &FeatureSpec, transform: &Transform, survey: &Survey) -> Encod
                 shape,
             }
         }
-        Transform::Pixels => Encoding::Image {
+        Transform::Pixels { .. } | Transform::PictureFiles(_) => Encoding::Image {
             column,
-            shape: survey.image_shape.clone(),
+            shape: spec.image_shape(&survey.image_shape),
+            divisor: if survey.files.iter().any(|file| file.has_scans) {
+                1.0
+            } else {
+                255.0
+            },
+            mean: spec.mean.clone().unwrap_or(vec![0.0]),
+            deviation: spec.deviation.clone().unwrap_or(vec![1.0]),
         },
         Transform::Id(rule) | Transform::Ids { rule, .. } => id_encoding(spec, rule, column),
     }

@@ -4,11 +4,12 @@ use anyhow::{Context, Result};
 
 use super::{Encoder, id_at};
 use crate::data::cell::Value;
+use crate::data::gallery::Gallery;
 use crate::data::hashing::{Cross, text_key};
 use crate::data::scan::Column;
 use crate::data::schema::InputKind;
 use crate::data::spelling::Names;
-use crate::job::{FeatureSpec, FeatureType};
+use crate::job::{DataSpec, FeatureSpec, FeatureType};
 
 pub struct Scaling {
     pub mean: f64,
@@ -42,16 +43,25 @@ impl Scaling {
     }
 }
 
-pub enum Transform {
+pub(super) enum Transform {
     Numbers(Vec<Scaling>),
-    Pixels,
+    /// An IDX image of this shape. It needs no gallery if it is only divided by 255.
+    Pixels {
+        shape: Vec<usize>,
+        gallery: Option<Box<Gallery>>,
+    },
+    PictureFiles(Box<Gallery>),
     Id(IdRule),
-    Ids { rule: IdRule, is_weighted: bool },
+    Ids {
+        rule: IdRule,
+        is_weighted: bool,
+    },
 }
 
 impl Transform {
     /// `earlier` has the features before this one.
     pub(super) fn new(
+        data: &DataSpec,
         spec: &FeatureSpec,
         columns: &[Column],
         image_shape: &[usize],
@@ -68,12 +78,17 @@ impl Transform {
                 ));
             }
             FeatureType::Image => {
-                return Ok((
-                    Self::Pixels,
-                    InputKind::Dense {
+                spec.check_image(spec.shape.as_deref().unwrap_or(image_shape))?;
+                let shape = spec.image_shape(image_shape);
+                let gallery = || Box::new(Gallery::new(data, spec, &shape));
+                let transform = match spec.reads_picture_files() {
+                    true => Self::PictureFiles(gallery()),
+                    false => Self::Pixels {
                         shape: image_shape.to_vec(),
+                        gallery: spec.changes_pictures().then(gallery),
                     },
-                ));
+                };
+                return Ok((transform, InputKind::Dense { shape }));
             }
             FeatureType::Bucketized => {
                 let boundaries = spec.boundaries.clone().unwrap_or_default();

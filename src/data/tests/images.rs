@@ -83,3 +83,15 @@ fn changed_labels_are_noticed() {
         "its labels file has changed",
     );
 }
+
+#[test]
+fn images_can_be_resized_and_scaled() {
+    let mut fixture = two_images();
+    let sets = [
+        "features.image.resize=[2, 2]",
+        "features.image.deviation=[0.5]",
+    ]
+    .map(String::from);
+    fixture.job = fixture.job.with_sets(&sets).unwrap();
+    assert_eq!(dense(&fixture.rows(), 0)[4..], [0.4, 2.0, 0.4, 2.0]);
+}

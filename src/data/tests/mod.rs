@@ -7,6 +7,7 @@ mod holdout;
 mod images;
 mod lists;
 mod parquet;
+mod pictures;
 mod published;
 mod saved;
 mod text;

@@ -18,6 +18,7 @@ enum Kind {
     Number,
     Text,
     Pixels,
+    Voxels,
 }
 
 /// The shape of a row of a list that is padded to any length.
@@ -50,7 +51,20 @@ fn columns_of(feature: &Recipe) -> Vec<(&str, Kind, Vec<usize>)> {
                 .collect();
         }
         Encoding::NumericList { column, means, .. } => (column, Kind::Number, vec![means.len()]),
-        Encoding::Image { column, shape } => (column, Kind::Pixels, shape.clone()),
+        Encoding::Image {
+            column,
+            shape,
+            divisor,
+            ..
+        } => (
+            column,
+            if *divisor == 1.0 {
+                Kind::Voxels
+            } else {
+                Kind::Pixels
+            },
+            shape.clone(),
+        ),
         Encoding::Bucketized { column, .. } => (column, Kind::Number, Vec::new()),
         Encoding::Vocabulary { column, .. } | Encoding::Hashed { column, .. } => {
             (column, Kind::Text, each.into())
@@ -85,6 +99,7 @@ impl<'a> Columns<'a> {
                 Kind::Number => DataType::Double,
                 Kind::Text => DataType::String,
                 Kind::Pixels => DataType::Uint8,
+                Kind::Voxels => DataType::Float,
             };
             onnx.input(column, element, shape)
         };
@@ -94,7 +109,7 @@ impl<'a> Columns<'a> {
                 Kind::Id => Cells::Id(input),
                 Kind::Number => Cells::Number(input),
                 Kind::Text => read_text(onnx, input, missing),
-                Kind::Pixels => Cells::Pixels(input),
+                Kind::Pixels | Kind::Voxels => Cells::Pixels(input),
             };
             (column, cells)
         };
@@ -108,7 +123,7 @@ impl<'a> Columns<'a> {
 
     pub fn pixels(&self, column: &str) -> Value {
         let Cells::Pixels(pixels) = self.cells[column] else {
-            unreachable!("an image is a job's only feature")
+            unreachable!("no other feature reads an image's column")
         };
         pixels
     }

@@ -83,11 +83,26 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                 ),
                 shape,
             ),
-            Encoding::Image { column, .. } => onnx.by(
-                "Div",
-                onnx.cast(columns.pixels(column), DataType::Float),
-                255f32,
-            ),
+            Encoding::Image {
+                column,
+                shape: _,
+                divisor,
+                mean,
+                deviation,
+            } => {
+                let values = onnx.by(
+                    "Div",
+                    onnx.cast(columns.pixels(column), DataType::Float),
+                    *divisor,
+                );
+                onnx.op(
+                    "Div",
+                    &[
+                        onnx.op("Sub", &[values, onnx.list(mean)]),
+                        onnx.list(deviation),
+                    ],
+                )
+            }
             Encoding::Bucketized {
                 column,
                 boundaries,

@@ -102,10 +102,13 @@ fn read(kit: &Kit, steps: Range<u64>, lane: u32) -> Result<Vec<Arc<Unit>>> {
             count
         ]);
     }
-    let Selection { spans, order } = plan.select(steps, lane);
+    let Selection { spans, order } = plan.select(steps.clone(), lane);
+    let number = |batch: u64| {
+        plan.batch_number(steps.start + batch / window as u64, lane) + batch % window as u64
+    };
     let batches =
         kit.dataset
-            .batches(Split::Train, &spans, &order, job.train.batch_size as usize)?;
+            .training_batches(&spans, &order, job.train.batch_size as usize, number)?;
     // In an epoch's last step the lane may be short, or empty.
     let mut batches = batches.into_iter();
     Ok((0..count)

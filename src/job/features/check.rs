@@ -1,194 +1,78 @@
-//! The job's `features` section: how columns become the model's inputs.
+//! The checks of the `features` section.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use schemars::JsonSchema;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
 
-use super::data::{DataSpec, Format};
+use super::{DatePart, FeatureSpec, FeatureType, first_repeat};
+use crate::job::{DataSpec, Format, suggest};
 
 /// A `size` fits an `int64`, which is what exported models compute with.
-pub(super) const MAX_IDS: u64 = i64::MAX as u64;
+const MAX_IDS: u64 = i64::MAX as u64;
 /// The survey keeps a mean and a deviation for each number of a feature.
 const MAX_NUMBERS: usize = 100_000;
-
-/// One flat struct, not an enum, so that an error can name the key inside a feature.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct FeatureSpec {
-    pub name: String,
-    #[serde(rename = "type")]
-    pub kind: FeatureType,
-    /// Left out: the feature's name.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub column: Option<String>,
-    /// Several numeric columns that form one vector.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub columns: Option<Vec<String>>,
-    /// Left out: true.
-    #[serde(alias = "standardise", skip_serializing_if = "Option::is_none")]
-    pub standardize: Option<bool>,
-    /// Takes the number's sign times ln(1 + its size) first, which tames a long tail.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub log: Option<bool>,
-    /// The column holds dates in this format, such as `%Y-%m-%d`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub date: Option<String>,
-    /// The number that is taken from a date. Left out: `days`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub part: Option<DatePart>,
-    /// The number that stands in for a missing one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub default: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub boundaries: Option<Vec<f64>>,
-    /// Left out: the training files' values, sorted.
-    #[serde(default, deserialize_with = "texts")]
-    #[schemars(with = "Option<Vec<Value>>")]
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub values: Option<Vec<String>>,
-    /// Ids lie below this. Left out: any id of 64 bits.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub size: Option<u64>,
-    /// The earlier features that a cross combines.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub of: Option<Vec<String>>,
-    /// The column holds any number of values in each row.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub list: Option<bool>,
-    /// What stands between the items of a list that is written as text, such as `|`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub separator: Option<char>,
-    /// A column with a number for each item of the list.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub weights: Option<String>,
-    /// The shape of one row's numbers, channels last.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shape: Option<Vec<usize>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum FeatureType {
-    Numeric,
-    #[serde(alias = "bucketised")]
-    Bucketized,
-    Vocabulary,
-    Identity,
-    Hashed,
-    Crossed,
-    Image,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum DatePart {
-    /// Since 1970, with the time as a fraction.
-    #[default]
-    Days,
-    /// 1 to 12.
-    Month,
-    /// 0 for Monday to 6.
-    Weekday,
-    Hour,
-}
-
-/// What `"log": true` makes of a number.
-pub fn signed_log(number: f64) -> f64 {
-    libm::log1p(number.abs()).copysign(number)
-}
-
-impl FeatureType {
-    fn keys(self) -> &'static [&'static str] {
-        match self {
-            Self::Numeric => &[
-                "column",
-                "columns",
-                "standardize",
-                "log",
-                "default",
-                "date",
-                "part",
-                "shape",
-                "separator",
-            ],
-            Self::Bucketized => &["column", "boundaries", "default", "date", "part"],
-            Self::Vocabulary => &["column", "values", "list", "separator", "weights"],
-            Self::Identity => &[
-                "column",
-                "size",
-                "date",
-                "part",
-                "list",
-                "separator",
-                "weights",
-            ],
-            Self::Hashed => &["column", "size", "list", "separator", "weights"],
-            Self::Crossed => &["of", "size"],
-            Self::Image => &[],
-        }
-    }
-
-    fn is_categorical(self) -> bool {
-        !matches!(self, Self::Numeric | Self::Image)
-    }
-}
+/// Of one picture as the model takes it.
+const MAX_IMAGE_VALUES: usize = 64 << 20;
 
 impl FeatureSpec {
-    /// The columns that this feature reads.
-    pub fn sources(&self) -> &[String] {
-        match (self.kind, &self.columns) {
-            (FeatureType::Crossed, _) => &[],
-            (_, Some(columns)) => columns,
-            _ => std::slice::from_ref(self.column.as_ref().unwrap_or(&self.name)),
+    /// `source` is its shape, or else that of the images in its IDX files.
+    pub fn check_image(&self, source: &[usize]) -> Result<()> {
+        let key = format!("features.{}", self.name);
+        let fits = |sides: &[usize]| {
+            (1..=MAX_IMAGE_VALUES).contains(
+                &sides
+                    .iter()
+                    .fold(1, |count: usize, &side| count.saturating_mul(side)),
+            )
+        };
+        let (&channels, sides) = source.split_last().unwrap_or((&0, &[]));
+        ensure!(
+            self.shape.is_none() || ((2..=3).contains(&sides.len()) && fits(source)),
+            "{key}.shape is {source:?}; give [height, width, channels] or [depth, height, width, channels], with 1 to {MAX_IMAGE_VALUES} values"
+        );
+
+        ensure!(
+            !self.changes_pictures() || (2..=3).contains(&sides.len()),
+            "{key} can only resize, scale or augment pictures, and these have the shape {source:?}"
+        );
+        if let Some(resize) = &self.resize {
+            ensure!(
+                resize.len() == sides.len() && fits(&[resize, &[channels][..]].concat()),
+                "{key}.resize is {resize:?}; give {} sides, without the channels, and at most {MAX_IMAGE_VALUES} values",
+                sides.len()
+            );
+            ensure!(
+                self.shape.is_none() || resize.iter().zip(sides).all(|(whole, cut)| whole >= cut),
+                "{key}.resize is {resize:?}, from which the shape {source:?} cannot be cut; raise or remove it"
+            );
+            ensure!(
+                self.shape.is_none()
+                    || self
+                        .augment
+                        .as_ref()
+                        .is_none_or(|augment| augment.crop == 1.0),
+                "{key} has both resize and augment.crop; keep one"
+            );
         }
-    }
-
-    /// Its sources, and the column of their weights.
-    pub fn all_columns(&self) -> impl Iterator<Item = &String> {
-        self.sources().iter().chain(&self.weights)
-    }
-
-    /// A categorical feature with any number of ids in a row.
-    pub fn is_list(&self) -> bool {
-        self.list.unwrap_or(
-            self.kind.is_categorical() && (self.separator.is_some() || self.weights.is_some()),
-        )
-    }
-
-    /// How many numbers its one column holds in each row, if that is a list of them.
-    pub fn list_length(&self) -> Option<usize> {
-        let shape = self
-            .shape
-            .as_ref()
-            .filter(|_| self.kind == FeatureType::Numeric && self.columns.is_none())?;
-        Some(
-            shape
-                .iter()
-                .fold(1, |length: usize, &side| length.saturating_mul(side)),
-        )
-    }
-
-    /// How many values it takes from a row. A list of ids counts as one.
-    pub fn width(&self) -> usize {
-        self.list_length().unwrap_or(self.sources().len())
-    }
-
-    pub fn reads_numbers(&self) -> bool {
-        matches!(self.kind, FeatureType::Numeric | FeatureType::Bucketized) && self.date.is_none()
-    }
-
-    pub fn transformed(&self, number: f64) -> f64 {
-        match self.log {
-            Some(true) => signed_log(number),
-            _ => number,
+        for (name, values, least) in [
+            ("mean", &self.mean, f32::MIN),
+            ("deviation", &self.deviation, f32::MIN_POSITIVE),
+        ] {
+            let Some(values) = values else { continue };
+            ensure!(
+                [1, channels].contains(&values.len())
+                    && values
+                        .iter()
+                        .all(|value| (least..=f32::MAX).contains(value)),
+                "{key}.{name} is {values:?}; give one number, or one for each of the {channels} channel(s); a deviation must be above 0"
+            );
         }
+        self.augment.as_ref().map_or(Ok(()), |augment| {
+            augment.validate(sides.len() == 3).context(key)
+        })
     }
 
-    pub(super) fn validate(&self, earlier: &[FeatureSpec], data: &DataSpec) -> Result<()> {
+    pub(in crate::job) fn validate(&self, earlier: &[FeatureSpec], data: &DataSpec) -> Result<()> {
         let key = format!("features.{}", self.name);
         self.check_keys(&key)?;
         self.check_date(&key)?;
@@ -229,6 +113,10 @@ impl FeatureSpec {
         match self.kind {
             FeatureType::Bucketized => self.check_boundaries(&key),
             FeatureType::Crossed => self.check_cross(&key, earlier),
+            FeatureType::Image => self
+                .shape
+                .as_ref()
+                .map_or(Ok(()), |shape| self.check_image(shape)),
             _ => Ok(()),
         }
     }
@@ -283,14 +171,20 @@ impl FeatureSpec {
                 self.width()
             );
         }
-        let form = |feature: &FeatureSpec| (feature.is_list(), feature.list_length());
+        let form = |feature: &FeatureSpec| {
+            (
+                feature.is_list(),
+                feature.list_length(),
+                feature.reads_picture_files(),
+            )
+        };
         for other in earlier.iter().filter(|other| form(other) != form(self)) {
             if let Some(column) = self
                 .all_columns()
                 .find(|own| other.all_columns().any(|c| c == *own))
             {
                 bail!(
-                    "{key} and features.{} disagree on whether {column:?} is a list, or on its length; read it one way",
+                    "{key} and features.{} disagree on whether {column:?} is a list or a picture, or on its length; read it one way",
                     other.name
                 );
             }
@@ -353,7 +247,7 @@ impl FeatureSpec {
                 let names: Vec<_> = earlier.iter().map(|feature| &feature.name).collect();
                 format!(
                     "{key}.of names {part:?}, which is not a feature listed before it; {}",
-                    super::suggest(part, &names)
+                    suggest(part, &names)
                 )
             })?;
             ensure!(
@@ -369,7 +263,7 @@ impl FeatureSpec {
     }
 }
 
-pub(super) fn validate(features: &[FeatureSpec], data: &DataSpec) -> Result<()> {
+pub(in crate::job) fn validate(features: &[FeatureSpec], data: &DataSpec) -> Result<()> {
     ensure!(
         !features.is_empty(),
         r#"features is empty; list the inputs, such as [{{"name": "age", "type": "numeric"}}]"#
@@ -384,29 +278,17 @@ pub(super) fn validate(features: &[FeatureSpec], data: &DataSpec) -> Result<()> 
         );
         feature.validate(&features[..index], data)?;
     }
-    let has_image = features.iter().any(|f| f.kind == FeatureType::Image);
-    if has_image || data.format == Some(Format::Idx) {
+    let images = Vec::from_iter(features.iter().filter(|f| f.kind == FeatureType::Image));
+    ensure!(
+        images.len() <= 1,
+        "two features have the type \"image\"; keep one"
+    );
+    let reads_idx = images.iter().any(|image| !image.reads_picture_files());
+    if reads_idx || data.format == Some(Format::Idx) {
         ensure!(
-            has_image && features.len() == 1 && matches!(data.format, None | Some(Format::Idx)),
-            r#"images are read from IDX files, which hold nothing else; use data.format "idx" and features [{{"name": "image", "type": "image"}}]"#
+            reads_idx && features.len() == 1 && matches!(data.format, None | Some(Format::Idx)),
+            r#"an image feature without a shape reads IDX files, which hold nothing else; use data.format "idx" and features [{{"name": "image", "type": "image"}}], or give it a shape to read picture files"#
         );
     }
     Ok(())
-}
-
-pub(super) fn first_repeat<'a>(items: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
-    let mut seen = BTreeSet::new();
-    items.into_iter().find(|item| !seen.insert(*item))
-}
-
-/// Reads a list of values as a file would spell them, so `[0, 1]` means `["0", "1"]`.
-pub(super) fn texts<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {
-    let text = |item| match item {
-        Value::String(text) => Ok(text.trim_ascii().to_owned()),
-        Value::Number(_) | Value::Bool(_) => Ok(item.to_string()),
-        other => Err(D::Error::custom(format!("{other} is not text or a number"))),
-    };
-    Option::<Vec<Value>>::deserialize(from)?
-        .map(|items| items.into_iter().map(text).collect())
-        .transpose()
 }
