@@ -1,5 +1,6 @@
 //! Matrix products, vector loops and seeded randomness. No result depends on the thread count.
 
+mod blocks;
 mod columns;
 pub mod convolution;
 mod floats;

@@ -3,6 +3,7 @@
 
 use std::array;
 
+use super::blocks::{block, by_blocks, change};
 use super::matrix::cut;
 use super::sliding::{Sliding, positions};
 use super::threads::share;
@@ -32,38 +33,6 @@ pub struct Neighbours {
     of_outputs: Links,
     of_inputs: Links,
     channels: usize,
-}
-
-/// Calls a function of `N` channels from `at` for all the channels, with `N` as large as fits.
-macro_rules! by_blocks {
-    ($channels:expr, |$at:ident, $n:ident| $body:expr) => {{
-        let mut $at = 0;
-        by_blocks!($channels, $at, $n, $body, 32 8 1);
-    }};
-    ($channels:expr, $at:ident, $n:ident, $body:expr, $($len:literal)*) => {$(
-        while $channels - $at >= $len {
-            const $n: usize = $len;
-            $body;
-            $at += $len;
-        }
-    )*};
-}
-
-#[inline(always)]
-fn block<const N: usize>(values: &[f32], at: usize) -> [f32; N] {
-    *values[at..]
-        .first_chunk()
-        .expect("a position has all its channels")
-}
-
-/// Replaces `N` values from `at`, each by a function of its lane and its old value.
-#[inline(always)]
-fn change<const N: usize>(values: &mut [f32], at: usize, mut new: impl FnMut(usize, f32) -> f32) {
-    let mut lanes = block::<N>(values, at);
-    for (lane, value) in lanes.iter_mut().enumerate() {
-        *value = new(lane, *value);
-    }
-    values[at..][..N].copy_from_slice(&lanes);
 }
 
 impl Links {
@@ -230,7 +199,7 @@ impl Neighbours {
             f32::NEG_INFINITY,
             #[inline(always)]
             |most, value, _| {
-                if value > most || value.is_nan() {
+                if (value > most) | value.is_nan() {
                     value
                 } else {
                     most
@@ -264,16 +233,15 @@ impl Neighbours {
             #[inline(always)]
             |out, links, volume| {
                 let share = (links.len() as f32).recip();
-                by_blocks!(channels, |at, N| {
-                    let mut pooled = [start; N];
-                    for link in links {
-                        let values = block::<N>(volume, link.position as usize * channels + at);
-                        change::<N>(&mut pooled, 0, |lane, pooled| {
-                            join(pooled, values[lane], share)
-                        });
+                let values = |link: &Link| &volume[link.position as usize * channels..][..channels];
+                for (out, &value) in out.iter_mut().zip(values(&links[0])) {
+                    *out = join(start, value, share);
+                }
+                for link in &links[1..] {
+                    for (out, &value) in out.iter_mut().zip(values(link)) {
+                        *out = join(*out, value, share);
                     }
-                    out[at..][..N].copy_from_slice(&pooled);
-                });
+                }
             },
         );
     }

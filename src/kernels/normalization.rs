@@ -1,5 +1,6 @@
 //! Batch normalisation, with the ReLU or ReLU6 after it in the same pass.
 
+use super::blocks::{block, by_blocks, change};
 use super::columns::Columns;
 use super::threads::share;
 use super::vector::{clamp, vectorized};
@@ -59,7 +60,49 @@ pub struct Normalization<'a> {
     pub ceiling: Option<f32>,
 }
 
+/// `N` inputs less their mean, and their outputs before any clamp.
+#[inline(always)]
+fn normalized<const N: usize>(
+    input: &[f32],
+    [mean, factor, bias]: [&[f32]; 3],
+    at: usize,
+) -> ([f32; N], [f32; N]) {
+    let (mean, factor, mut centred, mut outputs) = (
+        block::<N>(mean, at),
+        block::<N>(factor, at),
+        block(input, at),
+        block(bias, at),
+    );
+    change::<N>(&mut centred, 0, |lane, value| value - mean[lane]);
+    change::<N>(&mut outputs, 0, |lane, bias| {
+        centred[lane] * factor[lane] + bias
+    });
+    (centred, outputs)
+}
+
+/// The gradient before the clamp.
+#[inline(always)]
+fn unclamped<const N: usize>(
+    mut slopes: [f32; N],
+    outputs: [f32; N],
+    (floor, ceiling): (f32, f32),
+) -> [f32; N] {
+    change::<N>(&mut slopes, 0, |lane, slope| {
+        if (outputs[lane] > floor) & (outputs[lane] < ceiling) {
+            slope
+        } else {
+            0.0
+        }
+    });
+    slopes
+}
+
 impl Normalization<'_> {
+    fn limits(&self) -> (f32, f32) {
+        self.ceiling
+            .map_or((f32::NEG_INFINITY, f32::INFINITY), |ceiling| (0.0, ceiling))
+    }
+
     fn inverse_deviation(&self, channel: usize) -> f32 {
         (self.moments.variance[channel] + self.epsilon)
             .sqrt()
@@ -77,7 +120,7 @@ impl Normalization<'_> {
 
     pub fn forward(&self, out: &mut [f32], input: &[f32]) {
         let columns = Columns::new(self.scale.len(), input.len());
-        let ([mean, factor, bias], ceiling) = (self.lines(&columns), self.ceiling);
+        let lines = self.lines(&columns);
         share(
             2 * input.len(),
             out.chunks_mut(columns.piece)
@@ -86,14 +129,15 @@ impl Normalization<'_> {
                 vectorized(
                     #[inline(always)]
                     || {
+                        let ((floor, ceiling), [mean, factor, bias]) = (self.limits(), &lines);
                         for (out, input) in
                             out.chunks_mut(columns.line).zip(input.chunks(columns.line))
                         {
-                            for ((((out, value), mean), factor), bias) in
-                                out.iter_mut().zip(input).zip(&mean).zip(&factor).zip(&bias)
-                            {
+                            let steps = input.iter().zip(mean).zip(factor).zip(bias);
+                            for ((((value, mean), factor), bias), out) in steps.zip(out) {
                                 let output = (value - mean) * factor + bias;
-                                *out = ceiling.map_or(output, |ceiling| clamp(output, ceiling));
+                                let output = if output < floor { floor } else { output };
+                                *out = if output > ceiling { ceiling } else { output };
                             }
                         }
                     },
@@ -107,17 +151,7 @@ impl Normalization<'_> {
     pub fn backward(&self, gradient: &mut [f32], input: &[f32], is_own: bool) -> [Vec<f32>; 2] {
         let channels = self.scale.len();
         let columns = Columns::new(channels, input.len());
-        let [mean, factor, bias] = self.lines(&columns);
-        let (floor, ceiling) = self
-            .ceiling
-            .map_or((f32::NEG_INFINITY, f32::INFINITY), |ceiling| (0.0, ceiling));
-        let passed = |gradient: f32, output: f32| {
-            if (output > floor) & (output < ceiling) {
-                gradient
-            } else {
-                0.0
-            }
-        };
+        let lines = self.lines(&columns);
         let pieces = gradient
             .chunks(columns.piece)
             .zip(input.chunks(columns.piece));
@@ -125,23 +159,19 @@ impl Normalization<'_> {
             vectorized(
                 #[inline(always)]
                 || {
+                    let (limits, lines) = (self.limits(), lines.each_ref().map(Vec::as_slice));
                     for (gradient, input) in gradient
                         .chunks(columns.line)
                         .zip(input.chunks(columns.line))
                     {
-                        let steps = input
-                            .iter()
-                            .zip(&mean)
-                            .zip(&factor)
-                            .zip(&bias)
-                            .zip(gradient);
-                        for ((((((value, mean), factor), bias), &gradient), sum), moment) in
-                            steps.zip(&mut *sums).zip(&mut *moments)
-                        {
-                            let gradient = passed(gradient, (value - mean) * factor + bias);
-                            *sum += gradient;
-                            *moment += gradient * (value - mean);
-                        }
+                        by_blocks!(input.len(), |at, N| {
+                            let (centred, outputs) = normalized::<N>(input, lines, at);
+                            let slopes = unclamped(block::<N>(gradient, at), outputs, limits);
+                            change::<N>(sums, at, |lane, sum| sum + slopes[lane]);
+                            change::<N>(moments, at, |lane, sum| {
+                                sum + slopes[lane] * centred[lane]
+                            });
+                        });
                     }
                 },
             );
@@ -164,22 +194,21 @@ impl Normalization<'_> {
                 vectorized(
                     #[inline(always)]
                     || {
+                        let (limits, lines) = (self.limits(), lines.each_ref().map(Vec::as_slice));
                         for (gradient, input) in gradient
                             .chunks_mut(columns.line)
                             .zip(input.chunks(columns.line))
                         {
-                            let steps = input
-                                .iter()
-                                .zip(&mean)
-                                .zip(&factor)
-                                .zip(&bias)
-                                .zip(gradient);
-                            for ((((((value, mean), factor), bias), gradient), level), tilt) in
-                                steps.zip(&level).zip(&tilt)
-                            {
-                                let passed = passed(*gradient, (value - mean) * factor + bias);
-                                *gradient = (passed - level - (value - mean) * tilt) * factor;
-                            }
+                            by_blocks!(input.len(), |at, N| {
+                                let (centred, outputs) = normalized::<N>(input, lines, at);
+                                let slopes = unclamped(block::<N>(gradient, at), outputs, limits);
+                                let (level, tilt) = (block::<N>(&level, at), block::<N>(&tilt, at));
+                                let factor = block::<N>(lines[1], at);
+                                change::<N>(gradient, at, |lane, _| {
+                                    (slopes[lane] - level[lane] - centred[lane] * tilt[lane])
+                                        * factor[lane]
+                                });
+                            });
                         }
                     },
                 );
