@@ -191,20 +191,14 @@ impl Neighbours {
             .for_each(|part| add_scaled(out, part, 1.0));
     }
 
-    /// Padding takes no part, and a NaN wins.
+    /// Padding takes no part, and a value that is not finite gives NaN.
     pub fn maxima(&self, out: &mut [f32], input: &[f32]) {
         self.pool(
             out,
             input,
             f32::NEG_INFINITY,
             #[inline(always)]
-            |most, value, _| {
-                if (value > most) | value.is_nan() {
-                    value
-                } else {
-                    most
-                }
-            },
+            |most, value, _| (if value > most { value } else { most }) + value * 0.0,
         );
     }
 
