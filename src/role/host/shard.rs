@@ -49,6 +49,7 @@ impl Host {
                     checkpoint::load_part(&store, &part, &bytes)?;
                     Ok(PartProgress::Finished(part))
                 });
+                release_freed_memory();
                 Done::LoadedPart { era, progress }
             }
             Task::SavePart {
@@ -67,6 +68,7 @@ impl Host {
                     model_dir.put_part(&part, &bytes)?;
                     Ok(PartProgress::Finished(part))
                 });
+                release_freed_memory();
                 Done::SavedPart { name, progress }
             }
         }
@@ -76,6 +78,11 @@ impl Host {
         Some(self.model_dir(&disk.model_dir))
             .filter(|dir| dir.has_claim(disk.generation, &disk.nonce))
     }
+}
+
+/// The allocator would keep a part's buffers and the copied rows for a while, beyond the budget.
+fn release_freed_memory() {
+    mimalloc::collect(true);
 }
 
 fn check_room(layout: &Layout, index: usize, count: usize) -> Result<()> {

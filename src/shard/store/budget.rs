@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use super::slabs::Quarry;
 use crate::cluster::memory_bytes;
 use crate::job::WhenFull;
 use crate::model::MemoryPolicy;
@@ -31,6 +32,7 @@ pub struct Budget {
     since_look: AtomicUsize,
     /// Rows have reached their limit. It stays set.
     was_reached: AtomicBool,
+    pub(super) quarry: Quarry,
 }
 
 impl Budget {
@@ -49,6 +51,7 @@ impl Budget {
             copied: 0.into(),
             since_look: 0.into(),
             was_reached: false.into(),
+            quarry: Quarry::default(),
         }
     }
 

@@ -4,8 +4,10 @@
 //! half at a moment that its owner chooses.
 
 use std::hash::BuildHasher;
+use std::ops::{Deref, DerefMut};
 
 use foldhash::quality::FixedState;
+use memmap2::MmapMut;
 
 use crate::kernels;
 
@@ -44,16 +46,61 @@ fn id_in(slot: &Slot) -> u64 {
     u64::from(slot[0]) | u64::from(slot[1]) << 32
 }
 
+/// From this size on, slots have a mapping of their own. The allocator would keep every outgrown
+/// array, since nothing of its size is asked for again.
+const MIN_MAPPED_BYTES: usize = 16 << 10;
+
+enum Slots {
+    Small(Vec<Slot>),
+    Mapped(MmapMut),
+}
+
+impl Slots {
+    fn empty(count: usize) -> Self {
+        let bytes = count * size_of::<Slot>();
+        if bytes >= MIN_MAPPED_BYTES
+            && let Ok(map) = MmapMut::map_anon(bytes)
+        {
+            #[cfg(target_os = "linux")]
+            let _ = map.advise(memmap2::Advice::HugePage);
+            return Self::Mapped(map);
+        }
+        Self::Small(vec![[0; 3]; count])
+    }
+}
+
+impl Deref for Slots {
+    type Target = [Slot];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Slot] {
+        match self {
+            Self::Small(slots) => slots,
+            Self::Mapped(map) => bytemuck::cast_slice(map),
+        }
+    }
+}
+
+impl DerefMut for Slots {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Slot] {
+        match self {
+            Self::Small(slots) => slots,
+            Self::Mapped(map) => bytemuck::cast_slice_mut(map),
+        }
+    }
+}
+
 pub struct Index {
     /// At most three quarters are taken.
-    slots: Vec<Slot>,
+    slots: Slots,
     len: usize,
 }
 
 impl Index {
     pub fn new(slots: usize) -> Self {
         Self {
-            slots: vec![[0; 3]; slots],
+            slots: Slots::empty(slots),
             len: 0,
         }
     }
@@ -109,8 +156,8 @@ impl Index {
     /// The id must be absent.
     pub fn insert(&mut self, key: Key, row: u32) {
         if self.growth() > 0 {
-            let larger = vec![[0; 3]; self.slots.len() + self.slots.len() / 2];
-            for slot in std::mem::replace(&mut self.slots, larger) {
+            let larger = Slots::empty(self.slots.len() + self.slots.len() / 2);
+            for &slot in std::mem::replace(&mut self.slots, larger).iter() {
                 if slot[2] != 0 {
                     let at = self.place(Key::new(id_in(&slot)));
                     self.slots[at] = slot;

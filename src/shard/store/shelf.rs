@@ -62,7 +62,7 @@ pub struct Shelf {
     /// A free row holds the number of the next free row here.
     ids: Slabs<u64>,
     /// Without it, no row is ever removed.
-    seen: Option<Slabs<Seen>>,
+    seen: Option<Slabs<[u32; 2]>>,
     /// Call [`Self::preserve`] before changing a row.
     pub values: Slabs<f32>,
     /// It means something only while there are more rows than ids.
@@ -107,17 +107,18 @@ impl Shelf {
 
     #[inline(always)]
     pub fn seen(&self, row: u32) -> Seen {
-        let once = Seen { count: 1, step: 0 };
-        self.seen
+        let [count, step] = self
+            .seen
             .as_ref()
-            .map_or(once, |seen| seen[row as usize][0])
+            .map_or([1, 0], |seen| seen[row as usize][0]);
+        Seen { count, step }
     }
 
     /// Call [`Self::preserve`] first.
     #[inline(always)]
     pub fn set_seen(&mut self, row: u32, value: Seen) {
         if let Some(seen) = &mut self.seen {
-            seen[row as usize][0] = value;
+            seen[row as usize][0] = [value.count, value.step];
         }
     }
 
@@ -130,9 +131,11 @@ impl Shelf {
             row
         } else {
             budget.take(self.growth());
-            self.ids.push();
-            self.values.push();
-            self.seen.iter_mut().for_each(Slabs::push);
+            self.ids.push(&budget.quarry);
+            self.values.push(&budget.quarry);
+            self.seen
+                .iter_mut()
+                .for_each(|seen| seen.push(&budget.quarry));
             u32::try_from(self.ids.len()).expect("a stripe has fewer than 2^32 rows") - 1
         };
         self.index.insert(key, row);
@@ -238,6 +241,11 @@ impl Shelf {
         budget.remove_copy(std::mem::take(&mut self.copies).len() * self.copy_bytes());
     }
 
+    /// The most rows that [`Self::drain`] would move.
+    pub fn left_to_drain(&self, room: usize) -> usize {
+        self.frozen.len().min(room.div_ceil(self.row_bytes()))
+    }
+
     /// Moves the rows that were alive `then` to `out` until they fill `room` bytes, and lowers it by as much.
     pub fn drain(&mut self, out: &mut Rows, room: &mut usize, then: Moment, budget: &Budget) {
         let (ids, values, sightings) = (
@@ -245,8 +253,7 @@ impl Shelf {
             out.values.to_mut(),
             out.sightings.to_mut(),
         );
-        let most = self.frozen.len().min(room.div_ceil(self.row_bytes()));
-        values.reserve_exact(most * self.values.row_bytes() / size_of::<f32>());
+
         while *room > 0
             && let Some(row) = self.frozen.next()
         {

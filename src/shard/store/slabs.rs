@@ -2,24 +2,52 @@
 
 use std::ops::{Index, IndexMut};
 
+use bytemuck::Pod;
+use bytes::BytesMut;
+use parking_lot::Mutex;
+
 /// The most bytes in a slab, unless one row is wider.
 const SLAB_BYTES: usize = 64 << 10;
+const BLOCK_BYTES: usize = 32 << 20;
+const CACHE_LINE_BYTES: usize = 64;
+
+/// Cuts slabs from large blocks. Asked for each slab, the allocator would waste an eighth or more.
+#[derive(Default)]
+pub struct Quarry(Mutex<BytesMut>);
+
+impl Quarry {
+    /// Empty, with room for `bytes`.
+    fn cut(&self, bytes: usize) -> BytesMut {
+        let (mut block, bytes) = (self.0.lock(), bytes.next_multiple_of(CACHE_LINE_BYTES));
+        if block.capacity() < bytes {
+            let mut fresh = BytesMut::with_capacity(
+                bytes.max(BLOCK_BYTES - CACHE_LINE_BYTES) + CACHE_LINE_BYTES,
+            );
+            *block = fresh.split_off(fresh.as_ptr().align_offset(CACHE_LINE_BYTES));
+        }
+        let rest = block.split_off(bytes);
+        std::mem::replace(&mut block, rest)
+    }
+}
 
 pub struct Slabs<T> {
     width: usize,
     /// A slab has `1 << shift` rows.
     shift: u32,
-    slabs: Vec<Vec<T>>,
+    /// It grows with its rows, so that a small table stays small.
+    first: Vec<T>,
+    later: Vec<BytesMut>,
     len: usize,
 }
 
-impl<T: Copy + Default> Slabs<T> {
+impl<T: Pod> Slabs<T> {
     pub fn new(width: usize) -> Self {
         let rows = SLAB_BYTES.checked_div(width * size_of::<T>());
         Self {
             width,
             shift: rows.map_or(31, |rows| rows.max(1).ilog2()),
-            slabs: Vec::new(),
+            first: Vec::new(),
+            later: Vec::new(),
             len: 0,
         }
     }
@@ -32,37 +60,51 @@ impl<T: Copy + Default> Slabs<T> {
         self.width * size_of::<T>()
     }
 
-    pub fn push(&mut self) {
-        let slab = self.len >> self.shift;
-        if slab == self.slabs.len() {
-            // The first slab grows with its rows, so that a small table stays small.
-            let capacity = if slab == 0 {
-                0
-            } else {
-                self.width << self.shift
-            };
-            self.slabs.push(Vec::with_capacity(capacity));
+    pub fn push(&mut self, quarry: &Quarry) {
+        if self.len >> self.shift > self.later.len() {
+            let bytes = self.row_bytes() << self.shift;
+            let mut slab = quarry.cut(bytes);
+            slab.resize(bytes, 0);
+            self.later.push(slab);
+        } else if self.later.is_empty() {
+            self.first
+                .resize(self.first.len() + self.width, T::zeroed());
         }
-        let slab = &mut self.slabs[slab];
-        slab.resize(slab.len() + self.width, T::default());
         self.len += 1;
+    }
+
+    /// A row's slab among the later ones, and its first value there.
+    #[inline(always)]
+    fn locate(&self, row: usize) -> (Option<usize>, usize) {
+        (
+            (row >> self.shift).checked_sub(1),
+            (row & ((1 << self.shift) - 1)) * self.width,
+        )
     }
 }
 
-impl<T> Index<usize> for Slabs<T> {
+impl<T: Pod> Index<usize> for Slabs<T> {
     type Output = [T];
 
     #[inline(always)]
     fn index(&self, row: usize) -> &[T] {
-        let start = (row & ((1 << self.shift) - 1)) * self.width;
-        &self.slabs[row >> self.shift][start..start + self.width]
+        let (slab, start) = self.locate(row);
+        let values = match slab {
+            Some(slab) => bytemuck::cast_slice(&self.later[slab]),
+            None => &self.first[..],
+        };
+        &values[start..start + self.width]
     }
 }
 
-impl<T> IndexMut<usize> for Slabs<T> {
+impl<T: Pod> IndexMut<usize> for Slabs<T> {
     #[inline(always)]
     fn index_mut(&mut self, row: usize) -> &mut [T] {
-        let start = (row & ((1 << self.shift) - 1)) * self.width;
-        &mut self.slabs[row >> self.shift][start..start + self.width]
+        let (slab, start) = self.locate(row);
+        let values = match slab {
+            Some(slab) => bytemuck::cast_slice_mut(&mut self.later[slab]),
+            None => &mut self.first[..],
+        };
+        &mut values[start..start + self.width]
     }
 }

@@ -178,6 +178,15 @@ impl SparseTable {
         steps: u32,
         budget: &Budget,
     ) {
+        let left = self
+            .stripes
+            .iter()
+            .map(|stripe| stripe.read().admitted.left_to_drain(*room));
+        let floats = left.sum::<usize>() * self.spec.row_len();
+        admitted
+            .values
+            .to_mut()
+            .reserve_exact(floats.min(*room / size_of::<f32>() + self.spec.row_len()));
         for stripe in &self.stripes {
             let stripe = &mut *stripe.write();
             stripe
