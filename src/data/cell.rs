@@ -140,34 +140,47 @@ impl CellReader {
         })
     }
 
-    /// Takes the commonest cells, text and counts, by a short way.
-    #[inline(always)]
     pub fn value(&self, cell: &Cell, bytes: &[u8], range: Range<usize>) -> Result<Value, String> {
+        let mut value = Value::Missing;
+        self.read(cell, bytes, range, &mut value).map(|()| value)
+    }
+
+    /// Takes the commonest cells, text and counts, by a short way. It writes in place, since a value
+    /// that is returned and then copied stalls the processor for longer than it took to read.
+    #[inline(always)]
+    pub fn read(
+        &self,
+        cell: &Cell,
+        bytes: &[u8],
+        range: Range<usize>,
+        value: &mut Value,
+    ) -> Result<(), String> {
         let text = &bytes[range.clone()];
-        Ok(match cell.kind {
-            Kind::Pixels => Value::Bytes(range),
+        match cell.kind {
+            Kind::Pixels => *value = Value::Bytes(range),
             Kind::Path if self.is_missing(text) => {
                 return Err(cell.fault(text, "is a missing value, but a row needs its picture"));
             }
-            _ if self.is_missing(text) => Value::Missing,
-            Kind::Text | Kind::Path => Value::Bytes(range),
-            Kind::Number if let Some(count) = count(text) => Value::Number(count as f64),
+            _ if self.is_missing(text) => *value = Value::Missing,
+            Kind::Text | Kind::Path => *value = Value::Bytes(range),
+            Kind::Number if let Some(count) = count(text) => *value = Value::Number(count as f64),
             Kind::Logarithm if let Some(count) = count(text) => {
                 let known = self.small_logs.get(count as usize).copied();
-                Value::Number(known.unwrap_or_else(|| signed_log(count as f64)))
+                *value = Value::Number(known.unwrap_or_else(|| signed_log(count as f64)));
             }
             Kind::Id { size }
                 if let Some(id) = count(text)
                     && size.is_none_or(|size| id < size) =>
             {
-                Value::Id(id)
+                *value = Value::Id(id)
             }
             _ => {
-                return self
+                *value = self
                     .any_value(&cell.kind, text)
-                    .map_err(|problem| cell.fault(text, &problem));
+                    .map_err(|problem| cell.fault(text, &problem))?
             }
-        })
+        }
+        Ok(())
     }
 
     fn any_value(&self, kind: &Kind, text: &[u8]) -> Result<Value, String> {

@@ -19,6 +19,8 @@ const READ_BYTES: Range<usize> = 8 << 10..256 << 10;
 pub const DELIMITERS: [u8; 4] = *b",;\t|";
 const EACH_BYTE: u64 = u64::from_ne_bytes([1; 8]);
 const TOP_BITS: u64 = EACH_BYTE << 7;
+/// A factor that moves the top bits of a word's bytes into its top byte.
+const GATHER_TOP_BITS: u64 = 0x0002_0408_1020_4081;
 const QUOTE_ADVICE: &str = "close it, or set data.quotes to false if quotes are ordinary text";
 
 #[derive(Clone, Copy)]
@@ -132,7 +134,7 @@ impl CsvReader {
         }
     }
 
-    /// Finds the delimiters eight bytes at a time. True if the line is ASCII.
+    /// Finds the delimiters 64 bytes at a time. True if the line is ASCII.
     fn read_plain(&mut self, length: usize, record: &mut Record) -> Result<bool> {
         let (line, delimiter) = (
             &self.buffer[self.at..self.at + length],
@@ -141,21 +143,29 @@ impl CsvReader {
         record.bytes.clear();
         record.bytes.extend_from_slice(line);
         record.bytes.resize(
-            length.next_multiple_of(8),
+            length.next_multiple_of(64),
             b'x' + u8::from(delimiter == b'x'),
         );
         record.fields.clear();
         let (mut start, mut all_bits, mut blanks) = (0, 0, 0);
-        for (word, at) in record.bytes.as_chunks().0.iter().zip((0..).step_by(8)) {
-            let word = u64::from_le_bytes(*word);
-            let mut marks = bytes_below(word ^ (EACH_BYTE * u64::from(delimiter)), 1);
-            all_bits |= word;
-            blanks |= bytes_below(word, b' ' + 1) & !marks;
-            while marks != 0 {
-                let end = at + marks.trailing_zeros() as usize / 8;
-                record.fields.push(start..end);
-                (start, marks) = (end + 1, marks & (marks - 1));
+        let (words, _) = record.bytes.as_chunks();
+        for (words, at) in words.as_chunks::<8>().0.iter().zip((0..).step_by(64)) {
+            let mut marks = 0u64;
+            for (index, word) in words
+                .iter()
+                .map(|word| u64::from_le_bytes(*word))
+                .enumerate()
+            {
+                let found = bytes_below(word ^ (EACH_BYTE * u64::from(delimiter)), 1);
+                all_bits |= word;
+                blanks |= bytes_below(word, b' ' + 1) & !found;
+                marks |= found.wrapping_mul(GATHER_TOP_BITS) >> 56 << (8 * index);
             }
+            record.fields.extend((0..marks.count_ones()).map(|_| {
+                let end = at + marks.trailing_zeros() as usize;
+                marks &= marks - 1;
+                std::mem::replace(&mut start, end + 1)..end
+            }));
         }
         record.fields.push(start..length);
         self.check_width(record.fields.len())?;

@@ -329,30 +329,44 @@ impl Feature {
                 }
                 Input::Dense(pixels)
             }
-            Transform::Id(_) => categorical(rows, |row, ids, _| ids.extend(id_at(row, at))),
-            Transform::Ids { is_weighted, .. } => categorical(rows, |row, ids, weights| {
-                for item in row[tail_at(row, at)]
-                    .chunks_exact(ID_BYTES + NUMBER_BYTES * usize::from(is_weighted))
-                {
-                    ids.push(word_at(item, 0));
-                    weights.extend(
-                        item[ID_BYTES..]
-                            .first_chunk()
-                            .map(|word| f32::from_ne_bytes(*word)),
-                    );
-                }
-            }),
+            Transform::Id(_) => single_ids(rows, at),
+            Transform::Ids { is_weighted, .. } => listed_ids(rows, at, is_weighted),
         })
     }
 }
 
-/// `add` appends one row's ids and weights.
-fn categorical(rows: &[&[u8]], add: impl Fn(&[u8], &mut Vec<u64>, &mut Vec<f32>)) -> Input {
+/// Has no branch on whether an id is missing, which a processor could not foresee.
+fn single_ids(rows: &[&[u8]], at: usize) -> Input {
+    let (mut ids, mut offsets, mut count) = (vec![0; rows.len()], vec![0; rows.len() + 1], 0);
+    for (row, end) in rows.iter().zip(&mut offsets[1..]) {
+        let id = word_at(row, at);
+        ids[count] = id;
+        count += usize::from(id != NO_ID);
+        *end = count as u32;
+    }
+    ids.truncate(count);
+    Input::Categorical {
+        offsets,
+        ids,
+        weights: Vec::new(),
+    }
+}
+
+fn listed_ids(rows: &[&[u8]], at: usize, is_weighted: bool) -> Input {
     let (mut ids, mut weights) = (Vec::with_capacity(rows.len()), Vec::new());
     let mut offsets = Vec::with_capacity(rows.len() + 1);
     offsets.push(0);
     for row in rows {
-        add(row, &mut ids, &mut weights);
+        for item in
+            row[tail_at(row, at)].chunks_exact(ID_BYTES + NUMBER_BYTES * usize::from(is_weighted))
+        {
+            ids.push(word_at(item, 0));
+            weights.extend(
+                item[ID_BYTES..]
+                    .first_chunk()
+                    .map(|word| f32::from_ne_bytes(*word)),
+            );
+        }
         offsets.push(ids.len() as u32);
     }
     Input::Categorical {

@@ -178,7 +178,11 @@ impl Parser {
         row.labels.clear();
         for source in &self.sources {
             match &source.form {
-                Form::One => row.values.push(self.single(&source.cell, record, 0)?),
+                Form::One => {
+                    let (cell, value) = (&source.cell, row.values.push_mut(Value::Missing));
+                    self.reader
+                        .read(cell, &record.bytes, one_item(cell, record)?, value)?;
+                }
                 Form::Fixed(length) => self.fixed(source, *length, record, row)?,
                 Form::List { weights } => self.list(source, weights.as_deref(), record, row)?,
             }
@@ -198,12 +202,8 @@ impl Parser {
     }
 
     /// The cell's one value, less its last `dropped` bytes.
-    #[inline(always)]
     fn single(&self, cell: &Cell, record: &Record, dropped: usize) -> Result<Value, String> {
-        let Range { start, end } = record.fields[cell.field];
-        if record.has_lists && record.bytes[start..end].contains(&ITEM_MARK) {
-            return Err(cell.fault(&record.bytes[start..end], "is a list; only a feature with \"list\": true, or a numeric one with a shape, reads those"));
-        }
+        let Range { start, end } = one_item(cell, record)?;
         self.reader.value(cell, &record.bytes, start..end - dropped)
     }
 
@@ -324,6 +324,16 @@ impl Parser {
             value => Ok(value),
         }
     }
+}
+
+/// Where the cell lies, unless it is a list.
+#[inline(always)]
+fn one_item(cell: &Cell, record: &Record) -> Result<Range<usize>, String> {
+    if record.has_lists && record.field(cell.field).contains(&ITEM_MARK) {
+        let problem = r#"is a list; only a feature with "list": true, or a numeric one with a shape, reads those"#;
+        return Err(cell.fault(record.field(cell.field), problem));
+    }
+    Ok(record.fields[cell.field].clone())
 }
 
 fn sources(feature: &FeatureSpec, finder: &mut ColumnFinder) -> Vec<Source> {

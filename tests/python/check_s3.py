@@ -171,6 +171,39 @@ def web_identity_is_exchanged_for_keys():
     assert all("Credential=LENT/" in line and token == "session" for line, token in signatures)
 
 
+def every_kind_of_data_reads_as_it_does_from_a_disk():
+    copy = folder / "kinds"
+    copy.mkdir()
+    for script, word in ("make_formats.py", "300"), ("check_pictures.py", "write"):
+        subprocess.run([sys.executable, ROOT / "tests/python" / script, word], cwd=copy, check=True)
+    (copy / "parts/_SUCCESS").write_text("{}")
+    for path in copy.rglob("*"):
+        if path.is_file() and "scans" not in path.parts:
+            server.upload(path, f"{BUCKET}/{path.relative_to(folder)}")
+    for number, (name, label) in enumerate(
+        [
+            ("parts", "--label day --number id"),
+            ("rows.tfrecord.gz", "--label id --category target"),
+            ("photos", ""),
+            ("photos.csv", "--label kind"),
+        ]
+    ):
+        job = Run(f"init {BUCKET}/kinds/{name} {label}").exits(0)
+        assert job == Run(f"init kinds/{name} {label}").exits(0).replace(str(folder), BUCKET)
+        (folder / "remote.json").write_text(job)
+        (folder / "local.json").write_text(job.replace(BUCKET, "/nowhere"))
+        results = set()
+        for place, flags in enumerate(["remote.json", f"local.json --data_root {BUCKET}", "local.json"]):
+            model = f"--model_dir kind-{number}-{place}"
+            Run(f"--config {flags} {model} --set train.max_steps=5", GRADWELL_CACHE_MB="0").exits(0)
+            data = f"{BUCKET}/kinds/{name}" if place < 2 else f"kinds/{name}"
+            predictions = Run(f"predict {model} {data}").exits(0).replace(f"{BUCKET}/", "")
+            results.add((predictions, Run(f"eval {model} {data}").exits(0)))
+        assert len(results) == 1, name
+    Run(f"init {BUCKET}/kinds/none --label x").exits(2, "does not exist")
+    Run(f"init {BUCKET}/kinds/*.none --label x").exits(2, "no file matches")
+
+
 def passes(check):
     check()
     print("ok:", check.__name__.replace("_", " "), flush=True)
@@ -187,6 +220,7 @@ with tempfile.TemporaryDirectory() as scratch:
                 every_command_takes_a_remote_model_dir,
                 a_model_dir_is_refused_while_its_leader_lives,
                 mistakes_are_named,
+                every_kind_of_data_reads_as_it_does_from_a_disk,
                 web_identity_is_exchanged_for_keys,
             ]
             with ThreadPoolExecutor() as pool:
