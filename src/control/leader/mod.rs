@@ -166,6 +166,13 @@ impl Leader {
             .expect("phases after the survey have a blueprint")
     }
 
+    /// It has not claimed the job and cannot reach the lease, so another may be leading.
+    pub fn is_shut_out(&self) -> bool {
+        self.shards.generation() == 0
+            && self.shards.unreachable() == Some(0)
+            && !matches!(self.phase, Phase::Ending(_))
+    }
+
     pub fn stop(&mut self, links: &mut Links) -> Result<(), Halt> {
         self.stopping = Some(links.io.now);
         Ok(())

@@ -245,7 +245,9 @@ impl Node {
     }
 
     fn has_leader(&self) -> bool {
-        self.leader.is_some()
+        self.leader
+            .as_ref()
+            .is_some_and(|leader| !leader.is_shut_out())
             || self.links.is_up(Line::Follow)
             || self.shard.as_ref().is_some_and(Shard::has_leader)
     }
