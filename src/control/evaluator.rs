@@ -7,8 +7,11 @@ use tracing::warn;
 use super::io::Io;
 use super::{Now, Scored, Shown, Work};
 use crate::protocol::{Name, Outcome};
+use crate::storage;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Each look at a bucket is several requests, which cost money.
+const REMOTE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Evaluator {
@@ -66,7 +69,18 @@ impl Evaluator {
                     .into_iter()
                     .for_each(|line| io.show(Shown::Score(line)));
             }
-            None => (self.is_through, self.next_look) = (had_finished, io.now + POLL_INTERVAL),
+            None => {
+                let is_remote = self
+                    .model_dir
+                    .as_ref()
+                    .is_some_and(|dir| storage::is_remote(dir.as_ref()));
+                let pause = if is_remote {
+                    REMOTE_POLL_INTERVAL
+                } else {
+                    POLL_INTERVAL
+                };
+                (self.is_through, self.next_look) = (had_finished, io.now + pause);
+            }
         }
         if self.is_through && self.last.is_none() {
             warn!(

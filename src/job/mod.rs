@@ -1,7 +1,6 @@
 //! The job file: its keys and their ranges.
 
 mod audit;
-#[allow(dead_code)]
 mod augment;
 mod compare;
 mod data;

@@ -1,7 +1,6 @@
 //! From the bytes of a photo or a scan to a model's input. No I/O.
 //!
 //! A shape is `[height, width, channels]` or `[depth, height, width, channels]`.
-#![allow(dead_code, unused_imports)]
 
 mod photo;
 mod resize;

@@ -9,8 +9,8 @@ use super::writer::Writer;
 use super::{Choice, Design, Offer, list, rule_of, table_named, variable_named};
 use crate::checkpoint::{Manifest, ModelDir};
 use crate::data::Survey;
-use crate::job::{InitSpec, Job};
-use crate::model::Head;
+use crate::job::{FeatureSpec, InitSpec, Job};
+use crate::model::{Head, Init};
 use crate::optim::{Method, Rule};
 use crate::storage;
 
@@ -135,7 +135,7 @@ impl Earlier {
         let was = &self.manifest.layout;
         let redrawn = new.graph.layout.tables.iter().filter(|table| {
             let before = table_named(was, &table.name).map(|at| was.tables[at].init);
-            let is_same = |init: crate::model::Init| {
+            let is_same = |init: Init| {
                 init == table.init
                     || [init, table.init]
                         .iter()
@@ -149,6 +149,27 @@ impl Earlier {
         );
         if !redrawn.is_empty() {
             cautions.push(format!("the seed or the init has changed, so ids without a row read other first values in {}", list(&redrawn)));
+        }
+        let meaning = |feature: &FeatureSpec| {
+            (
+                feature.log,
+                feature.standardize,
+                feature.part,
+                feature.columns.clone(),
+            )
+        };
+        for (is, was) in new
+            .job
+            .features
+            .iter()
+            .flat_map(|is| self.design.job.features.iter().map(move |was| (is, was)))
+        {
+            if is.name == was.name && meaning(is) != meaning(was) {
+                cautions.push(format!(
+                    "the feature {:?} now gives other numbers than its weights were trained on",
+                    is.name
+                ));
+            }
         }
         let scaling = |head: &Head| (head.mean, head.deviation, head.log);
         if new

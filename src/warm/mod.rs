@@ -17,6 +17,7 @@ use crate::checkpoint::{Manifest, ModelDir, Name, Record};
 use crate::data::{Schema, Survey};
 use crate::job::{Job, WarmStartSpec};
 use crate::model::{Graph, Head, Layout, Model, Op};
+use crate::optim::Rule;
 use earlier::Earlier;
 use pretrained::Pretrained;
 use writer::Writer;
@@ -234,7 +235,7 @@ impl Source {
     }
 }
 
-fn rule_of<'a>(layout: &'a Layout, name: &str) -> Option<&'a crate::optim::Rule> {
+fn rule_of<'a>(layout: &'a Layout, name: &str) -> Option<&'a Rule> {
     let variables = layout
         .variables
         .iter()

@@ -6,6 +6,7 @@ mod changes;
 mod export;
 mod faults;
 mod formats;
+mod images;
 mod launch;
 mod messages;
 mod modes;

@@ -199,24 +199,24 @@ fn ftrl_keeps_weights_that_another_optimizer_trained() {
 fn chosen_variables_are_taken_and_a_head_for_other_classes_starts_fresh() {
     let folder = two_days();
     train(&folder, "old", "");
-    let tensor = |model: &str, name: &str| {
+    let values = |model: &str, name: &str| {
         folder
             .gradwell(&format!("inspect --model_dir {model} --tensor {name}"))
             .exits(0)
-            .stdout()
+            .json()["values"]
+            .clone()
     };
     let sets = "warm_start.from=old data.label.column=kind warm_start.exclude=*/bias freeze.variables=deep/hidden_1/kernel";
     train(&folder, "new", sets)
         .said("starting fresh (it had 1 outputs and has 3)")
         .said("starting fresh (not chosen): ");
-    let values = |model, name| {
-        tensor(model, name)
-            .split_once("values")
-            .map_or_else(|| tensor(model, name), |(_, values)| values.into())
-    };
     assert_eq!(
         values("old", "deep/hidden_1/kernel"),
         values("new", "deep/hidden_1/kernel")
+    );
+    assert_ne!(
+        values("old", "deep/hidden_1/bias"),
+        values("new", "deep/hidden_1/bias")
     );
 }
 

@@ -90,6 +90,11 @@ def every_command_takes_a_remote_model_dir():
         assert f"runs/census/{name}" in listing, listing
     assert "runs/census/leaders/000001.lock" not in listing
 
+    Run(
+        f"{CENSUS} --model_dir {model}-2 --set warm_start.from={model} --set train.max_steps=0"
+    ).exits(0)
+    assert summary(f"{model}-2")["eval"] == local["eval"]
+
     curves = server.read(f"{model}/metrics.jsonl")
     Run(f"{CENSUS} --model_dir {model} --set train.max_steps=40").exits(0, "resuming from")
     longer = server.read(f"{model}/metrics.jsonl")
