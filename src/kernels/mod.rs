@@ -26,7 +26,7 @@ pub use random::{
 pub use sliding::Sliding;
 #[cfg(test)]
 pub use threads::on_threads;
-pub use threads::{set_threads, share, threads};
+pub use threads::{set_threads, share};
 pub use vector::{
     add_scaled, all_finite, clamp, flush, prefetch, scale_into, sum_of_squares, vectorized,
 };
