@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import secrets
 import signal
 import socket
@@ -9,8 +10,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/gradwell"
 PATIENCE_SECS = 120.0
 POLL_SECS = 0.01
+PORTS = range(10_000, 32_000)
 
 Event = dict[str, Any]
 T = TypeVar("T")
@@ -37,9 +40,17 @@ def wait_until(what: str, look: Callable[[], T | None], patience: float = PATIEN
 
 
 def free_addresses(count: int) -> list[str]:
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+    """Below the ports that the kernel hands out, so that no early caller takes a late process's."""
+
+    def is_free(port: int) -> bool:
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            return False
+        return True
+
+    ports = filter(is_free, random.SystemRandom().sample(PORTS, len(PORTS)))
+    return [f"127.0.0.1:{port}" for port in islice(ports, count)]
 
 
 def set_flags(pairs: str) -> list[str]:

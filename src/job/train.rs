@@ -65,6 +65,8 @@ impl TrainSpec {
     pub fn implied_mode(&self) -> Option<(Mode, &'static str)> {
         if self.max_staleness.is_some() {
             Some((Mode::Async, "train.max_staleness"))
+        } else if self.overlap == Some(true) {
+            Some((Mode::Async, "train.overlap"))
         } else if !self.lane_rates.is_empty() {
             Some((Mode::Sync, "train.lane_rates"))
         } else {

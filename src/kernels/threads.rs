@@ -134,11 +134,13 @@ pub fn on_threads<T>(count: usize, call: impl FnOnce() -> T) -> T {
     result
 }
 
-
-
 /// The threads that [`share`] gives a loop which reads or writes `work` values.
 pub(super) fn threads_for(work: usize) -> usize {
-    if work < MIN_SHARED_WORK { 1 } else { with_pool(|pool| pool.map_or(1, |pool| 1 + pool.helpers.len())) }
+    if work < MIN_SHARED_WORK {
+        1
+    } else {
+        with_pool(|pool| pool.map_or(1, |pool| 1 + pool.helpers.len()))
+    }
 }
 
 /// Calls `each` with every piece, in any order and on any of the threads.

@@ -82,6 +82,7 @@ pub struct Leader {
     done: Ledger,
     /// No step from this one on is given out until the hooks that are due there have run.
     gate: u64,
+    next_leasing: Now,
     /// The next steps at which a checkpoint and an evaluation are due.
     save_step: u64,
     eval_step: u64,
@@ -127,6 +128,7 @@ impl Leader {
             era: None,
             done: Ledger::default(),
             gate: 0,
+            next_leasing: Now::ZERO,
             save_step: 0,
             eval_step: 0,
             has_news_for_shards: false,

@@ -1,5 +1,7 @@
 //! The loop itself: count what is done, run the hooks that are due, and give out the rest.
 
+use std::time::Duration;
+
 use tracing::info;
 
 use super::crew::Follower;
@@ -14,6 +16,10 @@ use crate::protocol::{Chore, Code, Command, Finding, LinkId, Outcome, Report, Sh
 const MAX_DEATHS_AT_A_BATCH: u32 = 5;
 pub const EARLY_STOPPING: &str = "early_stopping";
 const MAX_NAMED_BLOCKS: usize = 8;
+/// Leasing looks at every worker, and every worker reports. So for each member beyond the first
+/// few, leases wait a little longer for the next look.
+const LEASING_REST: Duration = Duration::from_micros(400);
+const PROMPTLY_LEASED: usize = 8;
 
 impl Leader {
     pub(super) fn reported(&mut self, link: LinkId, mut report: Report, links: &mut Links) {
@@ -276,8 +282,11 @@ impl Leader {
             let blueprint = self.blueprint();
             let (plan, steps) = (&blueprint.plan, self.first_open_step()..self.gate);
             match blueprint.mode() {
+                Mode::Async if now < self.next_leasing => {}
                 Mode::Async => {
-                    dealing::lease_steps(&mut self.crew, plan, &self.done, self.gate, now)
+                    dealing::lease_steps(&mut self.crew, plan, &self.done, self.gate, now);
+                    let many = self.crew.followers.len().saturating_sub(PROMPTLY_LEASED);
+                    self.next_leasing = now + LEASING_REST * many as u32;
                 }
                 Mode::Sync => dealing::deal_lanes(&mut self.crew, plan.lanes(), steps),
             }

@@ -84,13 +84,11 @@ fn threads_and_shards_never_change_a_bit() {
         let optimizer = json!({"groups": [{"variables": "wide/*", "type": "ftrl"}]});
         let mut trainer = Trainer::new(try_build(model, optimizer, &schema).unwrap());
         trainer.shards = shards;
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .build()
-            .unwrap();
-        for (seed, rows) in [(1, 128), (2, 131), (3, 1), (4, 37)] {
-            pool.install(|| trainer.step(&random_batch(&schema, rows, seed)));
-        }
+        crate::kernels::on_threads(threads, || {
+            for (seed, rows) in [(1, 128), (2, 131), (3, 1), (4, 37)] {
+                trainer.step(&random_batch(&schema, rows, seed));
+            }
+        });
         let rows = trainer.tables.iter().flat_map(BTreeMap::values);
         trainer
             .variables
