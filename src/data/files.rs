@@ -308,12 +308,14 @@ fn expand(base: &Path, rest: &Path, found: &mut Vec<Found>) -> Result<()> {
 pub(super) fn has_hidden_part(path: &Path) -> bool {
     path.components().any(|part| match part {
         Component::Normal(name) => {
-            matches!(
-                name.as_encoded_bytes(),
-                [b'.' | b'_', ..] | [b'~', b'$', ..]
-            ) || ["Thumbs.db", "desktop.ini"]
-                .iter()
-                .any(|litter| name == *litter)
+            // Cameras name photos like `_DSC0001.JPG`.
+            let is_marker = name.as_encoded_bytes().starts_with(b"_")
+                && !has_picture_extension(&name.to_string_lossy());
+            is_marker
+                || matches!(name.as_encoded_bytes(), [b'.', ..] | [b'~', b'$', ..])
+                || ["Thumbs.db", "desktop.ini"]
+                    .iter()
+                    .any(|litter| name == *litter)
         }
         _ => false,
     })
@@ -322,7 +324,12 @@ pub(super) fn has_hidden_part(path: &Path) -> bool {
 fn walk(base: &Path, path: &Path, depth: usize, found: &mut Vec<Found>) -> Result<()> {
     let shown = path.display();
     let unreadable = || format!("cannot read {shown}");
-    let about = path.metadata().with_context(unreadable)?;
+    // A link to a picture that is gone becomes a bad row.
+    let as_link = |error| match has_picture_extension(&path.to_string_lossy()) {
+        true => path.symlink_metadata(),
+        false => Err(error),
+    };
+    let about = path.metadata().or_else(as_link).with_context(unreadable)?;
     if about.is_dir() {
         ensure!(
             depth < MAX_DEPTH,

@@ -14,7 +14,8 @@ use crate::pictures::has_picture_extension;
 /// The column in which `predict` names each picture of a folder.
 pub const PATH_COLUMN: &str = "path";
 
-/// The pictures at `place`, each with its name below it, unless most of the files are others.
+/// The pictures at `place`, each with its name below it, unless they are under a quarter of
+/// the files. Each may come with a sidecar file or two.
 pub fn pictures_at(place: &Path) -> Result<Vec<(String, PathBuf)>> {
     let found = files::find(place)?;
     let files = found.len();
@@ -22,7 +23,7 @@ pub fn pictures_at(place: &Path) -> Result<Vec<(String, PathBuf)>> {
         .into_iter()
         .filter(|file| has_picture_extension(&file.name));
     let pictures = Vec::from_iter(pictures.map(|file| (file.name, file.path)));
-    Ok(if 2 * pictures.len() >= files {
+    Ok(if 4 * pictures.len() >= files {
         pictures
     } else {
         Vec::new()

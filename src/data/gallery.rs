@@ -1,6 +1,7 @@
 //! An image feature's pictures: fetched, decoded, kept for the next epoch, and drawn into batches.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -90,17 +91,30 @@ impl Gallery {
         self.cache.lock().room = bytes as usize;
     }
 
-    /// Decodes the files on all threads, and adds what came of it.
-    pub fn judge(&self, paths: &[PathBuf], verdicts: &mut Verdicts) {
-        let try_one = |path: &PathBuf| -> Result<(u32, bool)> {
-            let bytes = read_picture_file(path, self.max_pixels)?;
-            self.decode(path, &bytes)?;
-            Ok((hash(&bytes), is_photo(&bytes)))
+    /// Decodes the files on all threads, and adds what came of it. Storage that fails is no
+    /// picture's fault, so that is an error and not a verdict.
+    pub fn judge(&self, paths: &[PathBuf], verdicts: &mut Verdicts) -> Result<()> {
+        let is_outage = |error: &io::Error| {
+            !matches!(
+                error.kind(),
+                io::ErrorKind::NotFound
+                    | io::ErrorKind::IsADirectory
+                    | io::ErrorKind::NotADirectory
+            )
         };
-        for (path, outcome) in paths
-            .iter()
-            .zip(paths.par_iter().map(try_one).collect::<Vec<_>>())
-        {
+        let outcomes =
+            paths
+                .par_iter()
+                .map(|path| match read_picture_file(path, self.max_pixels) {
+                    Err(error) if error.downcast_ref().is_some_and(is_outage) => {
+                        Err(error.context(path.display().to_string()))
+                    }
+                    read => Ok(read.and_then(|bytes| {
+                        self.decode(path, &bytes)
+                            .map(|_| (hash(&bytes), is_photo(&bytes)))
+                    })),
+                });
+        for (path, outcome) in paths.iter().zip(outcomes.collect::<Result<Vec<_>>>()?) {
             if let Err(error) = &outcome {
                 verdicts.problems.insert(
                     verdicts.hashes.len(),
@@ -111,6 +125,7 @@ impl Gallery {
             verdicts.hashes.push(hash);
             verdicts.has_scans |= !is_photo;
         }
+        Ok(())
     }
 
     /// The file's picture. Unless `expected` is [`NO_HASH`], the file must have that hash.

@@ -116,7 +116,7 @@ impl RowReader {
                 Row::End => has_ended = true,
             }
             if has_ended || paths.len() == JUDGED_AT_ONCE {
-                gallery.judge(&std::mem::take(&mut paths), &mut verdicts);
+                gallery.judge(&std::mem::take(&mut paths), &mut verdicts)?;
             }
         }
         Ok(Self {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::files::{self, Found, MAX_FILES, has_hidden_part, split_glob};
+use crate::pictures::has_picture_extension;
 use crate::storage::{join, list_remote};
 
 /// The object that has exactly this name, if there is one.
@@ -44,7 +45,7 @@ pub(super) fn list(place: &Path) -> Result<Vec<Found>> {
         let mut places = name
             .ancestors()
             .filter(|place| !place.as_os_str().is_empty());
-        entry.size > 0
+        (entry.size > 0 || has_picture_extension(&entry.name))
             && (has_hidden_part(&rest) || !has_hidden_part(name))
             && places.any(|place| pattern.matches_path_with(place, options))
     });

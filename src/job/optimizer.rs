@@ -4,6 +4,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::patterns;
+
 use super::model::refuse_other_keys;
 use super::schedule::ScheduleSpec;
 
@@ -132,8 +134,7 @@ impl OptimizerSpec {
             let pattern = group.variables.as_deref().ok_or_else(|| {
                 anyhow!("{key}.variables is missing; give a name pattern such as \"wide/*\"")
             })?;
-            glob::Pattern::new(pattern)
-                .map_err(|error| anyhow!("{key}.variables is {pattern:?}: {}", error.msg))?;
+            patterns::validate(&format!("{key}.variables"), pattern)?;
             self.complete(group).validate_settings(&key)?;
         }
         Ok(())
@@ -145,9 +146,9 @@ impl OptimizerSpec {
 
     /// Whether this group's pattern matches a variable's name.
     pub fn matches(&self, variable: &str) -> bool {
-        self.variables.as_deref().is_some_and(|pattern| {
-            pattern == variable || glob::Pattern::new(pattern).is_ok_and(|p| p.matches(variable))
-        })
+        self.variables
+            .as_deref()
+            .is_some_and(|pattern| patterns::matches(pattern, variable))
     }
 
     /// The settings in force for one variable.

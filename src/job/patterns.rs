@@ -31,13 +31,15 @@ pub(super) fn matches(pattern: &str, name: &str) -> bool {
     pattern == name || glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(name))
 }
 
+pub(super) fn validate(key: &str, pattern: &str) -> Result<()> {
+    glob::Pattern::new(pattern)
+        .map(drop)
+        .map_err(|error| anyhow!("{key} is {pattern:?}: {}", error.msg))
+}
+
 impl Patterns {
     pub(super) fn validate(&self, key: &str) -> Result<()> {
-        for pattern in &self.0 {
-            glob::Pattern::new(pattern)
-                .map_err(|error| anyhow!("{key} has {pattern:?}: {}", error.msg))?;
-        }
-        Ok(())
+        self.0.iter().try_for_each(|pattern| validate(key, pattern))
     }
 
     pub fn matches(&self, name: &str) -> bool {

@@ -1,8 +1,10 @@
 //! The job's `tables` section. See `docs/tables.md`.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use super::patterns;
 
 /// Ages are kept in 32 bits, with room to sweep a row before its age wraps.
 const MAX_EXPIRY_STEPS: u32 = 1_000_000_000;
@@ -55,8 +57,7 @@ impl Default for TablesSpec {
 
 impl TableGroup {
     pub fn matches(&self, table: &str) -> bool {
-        self.variables == table
-            || glob::Pattern::new(&self.variables).is_ok_and(|pattern| pattern.matches(table))
+        patterns::matches(&self.variables, table)
     }
 }
 
@@ -65,8 +66,7 @@ impl TablesSpec {
         check_ranges("tables", self.admit_after, self.expire_after_steps)?;
         for (index, group) in self.groups.iter().enumerate() {
             let (key, pattern) = (format!("tables.groups[{index}]"), &group.variables);
-            glob::Pattern::new(pattern)
-                .map_err(|error| anyhow!("{key}.variables is {pattern:?}: {}", error.msg))?;
+            patterns::validate(&format!("{key}.variables"), pattern)?;
             check_ranges(
                 &key,
                 group.admit_after.unwrap_or(1),

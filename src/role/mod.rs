@@ -49,6 +49,10 @@ pub fn run(options: Options) -> Result<u8> {
         let threads = (options.threads).unwrap_or_else(|| cluster::cores(&cluster::process_env));
         debug!(threads, "compute threads: {threads}");
         kernels::set_threads(threads);
+        // Pictures are decoded on rayon's threads, beside the step.
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build_global()?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

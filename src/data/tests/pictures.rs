@@ -80,6 +80,16 @@ fn a_broken_or_huge_file_is_named_and_counts_as_a_bad_row() {
 }
 
 #[test]
+fn a_cameras_underscore_hides_no_photo_and_a_dead_link_is_a_bad_row() {
+    let fixture = pets(&["data.max_bad_rows=1"]).file("train/dog/_DSC0001.JPG", png(7));
+    std::os::unix::fs::symlink("gone", fixture.root().join("train/dog/link.jpg")).unwrap();
+    assert_eq!(
+        (fixture.rows().rows, fixture.survey().unwrap().bad_rows()),
+        (4, 1)
+    );
+}
+
+#[test]
 fn a_changed_picture_is_refused_by_name() {
     let fixture = pets(&[]);
     let survey = fixture.survey().unwrap();
