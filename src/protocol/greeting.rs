@@ -16,6 +16,15 @@ pub struct Peer {
     pub address: String,
 }
 
+impl Peer {
+    pub fn is_on_loopback(&self) -> bool {
+        self.address.is_empty()
+            || ["localhost:", "127.", "[::1]:"]
+                .iter()
+                .any(|host| self.address.starts_with(host))
+    }
+}
+
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}", self.identity, self.address)

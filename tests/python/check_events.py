@@ -67,7 +67,12 @@ def main(model_dir: Path, tensor: dict) -> None:
     ).Reload()
     server = plugin_event_accumulator.EventAccumulator(str(model_dir)).Reload()
     assert set(library.Tags()["scalars"]) == set(expected)
+    # A leader that is killed between its two writes leaves one point without its event.
+    unwritten = dict(expected["train/learning_rate"]).keys()
+    unwritten -= {point.step for point in library.Scalars("train/learning_rate")}
+    assert len(unwritten) <= 1, unwritten
     for tag, curve in expected.items():
+        curve[:] = [point for point in curve if point[0] not in unwritten]
         assert [(point.step, point.value) for point in library.Scalars(tag)] == curve, tag
         served = [(p.step, make_ndarray(p.tensor_proto).item()) for p in server.Tensors(tag)]
         assert served == curve, tag

@@ -151,7 +151,8 @@ impl Member {
                 if is_awaited {
                     let is_last = self.calls.open_request().is_none();
                     self.stopwatch.answered(shard, held, is_last, links.io.now);
-                    if is_last {
+                    // On one machine a trip is work for the same cores, which overlap cannot hide.
+                    if is_last && !self.shards.iter().all(Peer::is_on_loopback) {
                         self.training
                             .pace
                             .travelled((links.io.now - self.calls.sent_at).saturating_sub(held));

@@ -8,7 +8,7 @@ use crate::job::{Mode, TrainSpec};
 const TRIPS: usize = 16;
 /// Overlap costs a step of staleness. It must save this much time, and this share of a step.
 const LEAST_SAVING: Duration = Duration::from_micros(500);
-const LEAST_SHARE: f64 = 0.02;
+const LEAST_SHARE: f64 = 0.04;
 
 #[derive(Clone, Default)]
 pub struct Pace {
