@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::floats::Floats;
+use super::sparse;
 use super::threads::{share, threads_for};
 use super::tile::{self, Piece};
 use super::vector::add_scaled;
@@ -22,7 +23,7 @@ const MAX_OUTPUTS_TO_CUT: usize = 64 << 10;
 const MIN_PART_DEPTH: usize = 1024;
 const MAX_PARTS: usize = 16;
 /// Multiply-adds that take about as long as reading or writing one value.
-const TERMS_PER_VALUE: usize = 16;
+pub(super) const TERMS_PER_VALUE: usize = 16;
 
 /// What a product does to each row while it is still in registers.
 #[derive(Clone, Copy, Default)]
@@ -46,13 +47,16 @@ pub fn product<'a>(
     let (left, right) = (left.into(), right.into());
     let (rows, depth, columns) = (left.rows.len(), left.columns.len(), right.columns.len());
     assert_eq!(out.len(), rows * columns, "the output fits the product");
+    let is_bare = finish.bias.is_none() && finish.ceiling.is_none();
+    if sparse::suits(&left, &right) {
+        return sparse::product(out, left, right, finish);
+    }
+    if is_bare && sparse::suits(&right.t(), &left.t()) {
+        return sparse::transposed_product(out, left, right);
+    }
     let out_rows = Axis::plain(rows, columns);
     let parts = (depth / MIN_PART_DEPTH).min(MAX_PARTS);
-    if parts < 2
-        || out.len() > MAX_OUTPUTS_TO_CUT
-        || finish.bias.is_some()
-        || finish.ceiling.is_some()
-    {
+    if parts < 2 || out.len() > MAX_OUTPUTS_TO_CUT || !is_bare {
         return multiply(out, out_rows, left, right, 0..depth, finish);
     }
     PARTS.with_borrow_mut(|sums| {
@@ -102,7 +106,7 @@ pub(super) struct Output(pub *mut f32);
 // SAFETY: the threads write through it only to their own pieces, which do not overlap.
 unsafe impl Sync for Output {}
 
-fn multiply(
+pub(super) fn multiply(
     out: &mut [f32],
     out_rows: Axis,
     left: View,

@@ -11,6 +11,7 @@ mod pack;
 mod pooled;
 mod random;
 mod sliding;
+mod sparse;
 mod threads;
 mod tile;
 mod vector;

@@ -87,6 +87,45 @@ fn products_have_the_same_bits_on_any_threads() {
     }
 }
 
+/// One value in about eight is not zero.
+fn mostly_zeros(len: usize, seed: u64) -> Vec<f32> {
+    let keep = |value: f32| if value > 0.375 { value } else { 0.0 };
+    random(len, seed).into_iter().map(keep).collect()
+}
+
+#[test]
+fn skipping_zeros_changes_no_bit() {
+    for (rows, depth, columns) in [(128, 64, 128), (131, 201, 190), (257, 784, 129)] {
+        let bias = random(columns, 3);
+        for case in 0..16 {
+            let [on_left, turn_left, turn_right, shared] = [1, 2, 4, 8].map(|bit| case & bit != 0);
+            let (left, right) = match on_left {
+                true => (mostly_zeros(rows * depth, 1), random(depth * columns, 2)),
+                false => (random(rows * depth, 1), mostly_zeros(depth * columns, 2)),
+            };
+            let view = |values, rows, columns, is_turned| match is_turned {
+                true => view::View::from(matrix(values, rows).reversed_axes()),
+                false => matrix(values, columns).into(),
+            };
+            let left = view(&left[..], rows, depth, turn_left);
+            let right = view(&right[..], depth, columns, turn_right);
+            assert_eq!(sparse::suits(&left, &right), on_left);
+            assert_eq!(sparse::suits(&right.t(), &left.t()), !on_left);
+            let finish = Finish {
+                bias: on_left.then_some(&bias[..]),
+                ceiling: on_left.then_some(0.5),
+            };
+            let [mut skipped, mut tiled] = [(); 2].map(|()| vec![f32::NAN; rows * columns]);
+            on_threads(if shared { 3 } else { 1 }, || {
+                product(&mut skipped, left, right, finish)
+            });
+            let out_rows = view::Axis::plain(rows, columns);
+            matrix::multiply(&mut tiled, out_rows, left, right, 0..depth, finish);
+            assert!(skipped == tiled, "{rows}×{depth}×{columns}, case {case}");
+        }
+    }
+}
+
 #[test]
 fn vector_loops_match_scalar_arithmetic() {
     for len in [0, 1, 15, 16, 17, 203] {

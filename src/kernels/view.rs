@@ -37,9 +37,14 @@ impl Axis {
         self.0.iter().map(|(len, _)| len).product()
     }
 
+    /// Whether it has one counter.
+    pub(super) fn is_plain(&self) -> bool {
+        self.0[LEVELS - 1].0 == self.len()
+    }
+
     pub(super) fn is_contiguous(&self) -> bool {
         let (len, stride) = self.0[LEVELS - 1];
-        len == self.len() && (stride == 1 || len == 1)
+        self.is_plain() && (stride == 1 || len == 1)
     }
 
     /// Whether runs of `width` values at all of its places are apart.
@@ -107,6 +112,13 @@ impl<'a> View<'a> {
             rows,
             columns,
         }
+    }
+
+    /// An element of a view whose axes are plain.
+    pub(super) fn plain_at(&self, row: usize, column: usize) -> f32 {
+        let offset = |axis: &Axis, at: usize| axis.0[LEVELS - 1].1 * at as isize;
+        let offset = offset(&self.rows, row) + offset(&self.columns, column);
+        self.values[(self.origin as isize + offset) as usize]
     }
 
     pub fn t(self) -> Self {
