@@ -11,6 +11,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::host::Host;
 use crate::control::{Action, Done, Event, MemberWork, Node, Now, Shown, Work};
+use crate::job::Mode;
 use crate::protocol::{Message, Outcome};
 use crate::report::Console;
 use crate::rpc::{NetEvent, Network};
@@ -26,6 +27,9 @@ const LONGEST_COUNTED_PAUSE: Duration = Duration::from_millis(250);
 const INLINE_LIMIT: Duration = Duration::from_micros(500);
 /// A process without peers owes nobody an answer, so it keeps longer work on that thread too.
 const INLINE_LIMIT_ALONE: Duration = Duration::from_millis(40);
+/// Where one machine's processes have a core each at most, a hop costs far more: the woken thread
+/// often queues behind a busy one while another core idles.
+const INLINE_LIMIT_CROWDED: Duration = Duration::from_millis(20);
 /// After this many packets in a row that came this soon, the loop polls as long for the next. To
 /// sleep and be woken would take longer than such a step.
 const BRISK: (u32, Duration) = (8, Duration::from_micros(200));
@@ -78,6 +82,17 @@ impl Steady {
     }
 }
 
+/// Whether the job counts on this process to answer, or to push and pull, while it does this work.
+fn needs_free_loop(work: &Work) -> bool {
+    let Work::Member(_, MemberWork::Compute { kit, .. }) = work else {
+        return false;
+    };
+    let train = &kit.blueprint.job.train;
+    kit.blueprint.mode() == Mode::Sync
+        || train.max_staleness.is_some()
+        || train.overlap == Some(true)
+}
+
 type Finished = (Done, Option<(Steady, Duration)>);
 
 fn timed(host: &Host, work: Work) -> Finished {
@@ -92,11 +107,13 @@ pub async fn drive(
     mut net_events: mpsc::Receiver<NetEvent>,
     mut signals: Signals,
     mut console: Console,
+    is_crowded: bool,
 ) -> Outcome {
     // Bounded by the work that the node has asked for.
     let (finish, mut finished) = mpsc::unbounded_channel::<Finished>();
     let mut finished_inline = VecDeque::new();
     let mut last_times = [Duration::MAX; 3];
+    let mut steady_elsewhere = 0_usize;
     let mut ticks = ticker(FIRST_TICKS.0);
     let (mut inline_limit, mut brisk_packets) = (INLINE_LIMIT_ALONE, 0);
     let (mut now, mut last_event, mut last_poll) = (Now::ZERO, Instant::now(), Instant::now());
@@ -115,7 +132,10 @@ pub async fn drive(
                 biased;
                 () = signals.next() => Event::Terminate,
                 _ = ticks.tick() => Event::Tick,
-                Some(done) = finished.recv() => took(done),
+                Some(done) = finished.recv() => {
+                    steady_elsewhere -= usize::from(done.1.is_some());
+                    took(done)
+                }
                 Some(event) = net_events.recv() => translate(event),
                 () = tokio::task::yield_now(), if !finished_inline.is_empty() || is_brisk => {
                     if finished_inline.is_empty() {
@@ -155,11 +175,17 @@ pub async fn drive(
                     console.show(shown);
                 }
                 Action::Run(work) => {
-                    if Steady::of(&work)
-                        .is_some_and(|kind| last_times[kind as usize] < inline_limit)
-                    {
+                    // A ps that has several requests still serves them side by side.
+                    let is_all = steady_elsewhere == 0 && net_events.is_empty();
+                    let limit = match is_crowded && is_all && !needs_free_loop(&work) {
+                        true => inline_limit.max(INLINE_LIMIT_CROWDED),
+                        false => inline_limit,
+                    };
+                    let kind = Steady::of(&work);
+                    if kind.is_some_and(|kind| last_times[kind as usize] < limit) {
                         finished_inline.push_back(timed(&host, work));
                     } else {
+                        steady_elsewhere += usize::from(kind.is_some());
                         let (host, finish) = (host.clone(), finish.clone());
                         tokio::task::spawn_blocking(move || drop(finish.send(timed(&host, work))));
                     }

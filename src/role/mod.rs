@@ -42,11 +42,14 @@ pub struct Options {
 /// Returns the exit code. An error is a mistake found before the process met any peer.
 pub fn run(options: Options) -> Result<u8> {
     let mut settings = settings(&options)?;
+    let threads = (options.threads).unwrap_or_else(|| cluster::cores(&cluster::process_env));
+    let is_on_loopback =
+        settings.me.is_on_loopback() && settings.shards.iter().all(Peer::is_on_loopback);
+    let is_crowded = threads == 1 && is_on_loopback && settings.join.is_none();
     if matches!(
         settings.me.identity.role,
         Role::Worker | Role::Chief | Role::Evaluator
     ) {
-        let threads = (options.threads).unwrap_or_else(|| cluster::cores(&cluster::process_env));
         debug!(threads, "compute threads: {threads}");
         kernels::set_threads(threads);
         // Pictures are decoded on rayon's threads, beside the step.
@@ -66,9 +69,8 @@ pub fn run(options: Options) -> Result<u8> {
         listen(&network, &options.cluster, &mut settings).await?;
         let host = Arc::new(Host::on_disk(options.slowdown));
         let console = Console::new(options.json_logs, &options.monitoring)?;
-        anyhow::Ok(
-            driver::drive(Node::new(settings), host, network, events, signals, console).await,
-        )
+        let node = Node::new(settings);
+        anyhow::Ok(driver::drive(node, host, network, events, signals, console, is_crowded).await)
     });
     // A read that blocks for ever must not keep the process.
     runtime.shutdown_background();
