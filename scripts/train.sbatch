@@ -22,7 +22,8 @@ GRADWELL_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export GRADWELL_TOKEN
 rm -f "$token_file"
 (umask 077 && echo "$GRADWELL_TOKEN" >"$token_file")
-trap 'rm -f "$token_file"' EXIT
+output=$(mktemp)
+trap 'rm -f "$token_file" "$output"' EXIT
 
 # Slurm signals the tasks itself. This shell only has to outlive their checkpoint.
 ended_by_slurm=false
@@ -34,7 +35,16 @@ code=0
 srun --label --export=ALL --distribution=block --kill-on-bad-exit=0 --wait=0 \
   ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
   "$gradwell" --slurm_jobs "$roles" --model_dir "runs/slurm-$SLURM_JOB_ID" \
-  --set timeouts.peer_secs=60 "$@" || code=$?
+  --set timeouts.peer_secs=60 "$@" | (trap '' TERM && exec tee "$output") || code=$?
+
+# srun gives the worst task's code, or 1 if any task ran out of memory. The job's own code is in the
+# summary that its leader prints. Without one, the leader itself may have been killed.
+job_code=$(sed -n 's/^ *[0-9]*: {.*"exit_code":\([0-9]*\).*/\1/p' "$output" | tail -n 1)
+if [[ -n $job_code ]]; then
+  code=$job_code
+elif ((code == 1)); then
+  code=137
+fi
 
 # A cancelled job must stay so, and one that is being requeued needs no help.
 if ((code >= 128)) && ! $ended_by_slurm &&

@@ -1,24 +1,22 @@
 //! A distributed trainer for CPU clusters. `docs/architecture.md` has the map.
 
-mod checkpoint;
 mod cli;
 mod cluster;
-mod control;
 mod data;
+mod distributed;
+mod engine;
 mod export;
+mod init;
 mod job;
 mod kernels;
 mod model;
 mod optim;
-mod pictures;
-mod plan;
-mod protocol;
 mod report;
-mod role;
-mod rpc;
-mod shard;
+mod runtime;
+mod serve;
 mod storage;
-mod warm;
+mod warm_start;
+mod worker;
 
 pub use cli::main;
 

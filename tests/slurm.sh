@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests --slurm_jobs and scripts/train.sbatch on a real Slurm. Run it through scripts/with-slurm.
+# Tests --slurm_jobs and scripts/train.sbatch on a real Slurm. Run it through tests/with-slurm.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -7,6 +7,7 @@ export GRADWELL=${GRADWELL:-$root/target/release/gradwell}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
+export XDG_STATE_HOME=$scratch/state
 
 fail() {
   tail -n 40 ./*.out >&2 || true
@@ -77,9 +78,55 @@ expect "the state of the cancelled job" "$(state "$cancelled")" CANCELLED
 expect "the cancelled job's status" "$(summary "runs/slurm-$cancelled" status)" stopped
 if grep -rqF "$token" .; then fail "the secret is in a log or a checkpoint"; fi
 
+echo "when a task runs out of memory, the job's own status counts"
+# This Slurm has no cgroups. So the test does the killing, and srun's code is made 1, as it is then.
+mkdir shim
+printf '#!/bin/sh\n%s "$@" || exit 1\n' "$(command -v srun)" >shim/srun
+chmod +x shim/srun
+short=("${counting[@]}" --set train.epochs=1 --set timeouts.peer_secs=3)
+submit_short() { PATH=$PWD/shim:$PATH submit "${short[@]}" --set "train.step_delay_ms=$1"; }
+kill_task() { kill -KILL "$(scontrol listpids "$1.0" | awk -v rank="$2" '$5 == rank { print $1 }')"; }
+lost_worker=$(submit_short 15)
+await is_training "$lost_worker"
+kill_task "$lost_worker" 3
+lost_ps=$(submit_short 15)
+await is_training "$lost_ps"
+kill_task "$lost_ps" 0
+# Its only worker leads, so nobody is left to write a summary.
+lost_leader=$(GRADWELL_ROLES=ps=3,worker=1 submit_short 5)
+await is_training "$lost_leader"
+kill_task "$lost_leader" 3
+diverged=$(submit --config "$root/configs/toy.json" --set optimizer.learning_rate=1e30)
+
+ends() {
+  await has_ended "$1"
+  scontrol show job "$1" | grep -E "Restarts=$2 .*ExitCode=$3:0" >/dev/null ||
+    fail "job $1 did not exit $3 after $2 restarts"
+}
+ends "$lost_worker" 0 0
+ends "$lost_ps" 1 0
+ends "$lost_leader" 1 0
+ends "$diverged" 0 1
+for job in "$lost_worker" "$lost_ps" "$lost_leader"; do
+  expect "job $job's rows_trained" "$(summary "runs/slurm-$job" rows_trained)" 1000
+done
+
+if [[ -n ${GRADWELL_TORCH_PYTHON:-} ]]; then
+  echo "a Python model is saved, though the warning also ends its Python processes"
+  echo "{\"model\": {\"python\": \"$root/tests/python/models/noisy.py\"}}" >python.json
+  python=(--config python.json --python "$GRADWELL_TORCH_PYTHON" --set train.batches_per_step=3
+    --set train.batch_size=5 --set train.epochs=10)
+  job=$(submit "${python[@]}" --set train.step_delay_ms=40)
+  await is_training "$job"
+  scancel --signal USR1 "$job"
+  ends "$job" 1 0
+  grep -q 'resuming from checkpoint .*, at step [1-9]' "slurm-$job.out" || fail "job $job saved nothing"
+  "$GRADWELL" "${python[@]}" --model_dir python >python.out 2>&1 || fail "the run without Slurm failed"
+  expect "its weights" "$(summary "runs/slurm-$job" weights_sha256)" "$(summary python weights_sha256)"
+fi
+
 echo "a mistake in the job is not retried"
 mistaken=$(submit --config missing.json)
-await has_ended "$mistaken"
-scontrol show job "$mistaken" | grep -E 'Restarts=0 .*ExitCode=2:0' >/dev/null || fail "job $mistaken did not exit 2"
+ends "$mistaken" 0 2
 expect "what is left of the token files" "$(find . -name '*.token')" ""
 echo passed

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests scripts/start-cluster and scripts/start-node against an sshd of its own on loopback.
-# Needs the release build, Python and Debian's openssh-server.
+# Needs the release build, Python and Debian's openssh-server. GRADWELL_TORCH_PYTHON adds a Python model.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -157,4 +157,18 @@ echo "the same command resumes"
 start --data rows hosts jobs/job.json --model_dir second
 expect_exit 0
 expect_each_row_twice second
+if [[ -n ${GRADWELL_TORCH_PYTHON:-} ]]; then
+  echo "a Python model and its neighbours reach the workers, also by a full path"
+  mkdir code
+  cp "$root/tests/python/models/noisy.py" code/
+  echo 'from noisy import *; print("running", __file__)' >code/model.py
+  for path in ../code/model.py "$scratch/code/model.py"; do
+    echo "{\"model\": {\"python\": \"$path\"}, \"train\": {\"batch_size\": 20}}" >jobs/python.json
+    rm -rf "$remote/third"
+    start hosts jobs/python.json --model_dir third --python "$GRADWELL_TORCH_PYTHON"
+    expect_exit 0
+    expect_log "[worker 0] python: running $remote/files"
+    expect_log '"rows_trained":200'
+  done
+fi
 echo "ok"

@@ -18,6 +18,22 @@ spec:
           automountServiceAccountToken: false
           # Time for a checkpoint between SIGTERM and SIGKILL.
           terminationGracePeriodSeconds: 60
+          # By default fsGroup is not applied to a ReadWriteMany volume. A server that refuses the chown
+          # has set the owner itself.
+          initContainers:
+            - name: own-volume
+              image: gradwell:latest
+              imagePullPolicy: IfNotPresent
+              command: [sh, -c, "chown 65532:65532 /mnt/models || true"]
+              resources:
+                limits: {cpu: "1", memory: 64Mi}
+              securityContext:
+                runAsUser: 0
+                runAsNonRoot: false
+                allowPrivilegeEscalation: false
+                capabilities: {drop: [ALL], add: [CHOWN]}
+              volumeMounts:
+                - {name: models, mountPath: /mnt/models}
           containers:
             - name: tensorflow # Only a container of this name gets TF_CONFIG.
               image: gradwell:latest

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap_complete::Shell;
 
-use super::trained::{to_stdout, write_json};
+use super::stdout::{to_stdout, write_json};
 use crate::job::Job;
 
 pub const COMPLETIONS_EXAMPLES: &str = "\

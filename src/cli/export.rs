@@ -5,11 +5,13 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tempfile::TempPath;
+use xxhash_rust::xxh3::Xxh3;
 
-use super::trained::Trained;
+use crate::distributed::checkpoint::{ModelDir, Reader};
 use crate::export::Export;
+use crate::job::{FeatureSpec, FeatureType};
 
 const WRITE_BYTES: usize = 1 << 20;
 
@@ -17,7 +19,7 @@ const WRITE_BYTES: usize = 1 << 20;
 pub enum Format {
     /// A graph from raw columns to the prediction, for onnxruntime
     Onnx,
-    /// The weights, with a description of the features and layers
+    /// The weights, with a description of the features and layers; of a Python model, its state_dict
     Safetensors,
 }
 
@@ -31,33 +33,70 @@ pub struct Args {
     model_dir: PathBuf,
     #[arg(long)]
     format: Format,
-    /// The file to write, or to replace. Large ONNX tables go to FILE.data
+    /// The file to write, or to replace. Large ONNX tables go to FILE.HASH.data, and a Python model's tables to NAME.tables.safetensors
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let Trained {
-        record,
-        model,
-        weights,
-    } = Trained::open(&args.model_dir)?;
-    let export = Export::new(&record.job, &record.survey, &model, &weights)?;
+    let (record, manifest, weights) = ModelDir::at(&args.model_dir).open_model(Reader::open)?;
+    let export = Export::new(&record, &weights).with_context(|| {
+        format!(
+            "checkpoint {} in {}",
+            manifest.name,
+            args.model_dir.display()
+        )
+    })?;
     let mut output = Output::new(args.output.clone());
     match args.format {
-        Format::Safetensors => export.write_safetensors(&mut output)?,
-        Format::Onnx => {
-            let name = args.output.file_name().unwrap_or_default();
-            let location = format!("{}.data", name.display());
-            let mut beside = Output::new(args.output.with_file_name(&location));
-            let is_stream = args.output.metadata().is_ok_and(|found| !found.is_file());
-            beside.refusal = is_stream
-                .then_some("the model needs a second file, so the first must be a plain one");
-            output.write_all(&export.onnx()?.encode(&export, &location, &mut beside)?)?;
+        Format::Safetensors if record.job.is_python() => {
+            export.write_state_dict(&mut output)?;
+            let mut beside = output.beside(args.output.with_extension("tables.safetensors"));
+            if !manifest.layout.tables.is_empty() {
+                export.write_safetensors(&mut beside)?;
+            }
             beside.finish()?;
+            output.finish()
+        }
+        Format::Onnx if record.job.is_python() => bail!(
+            "the model is in Python; use --format safetensors, load that into the module, and call torch.onnx.export"
+        ),
+        Format::Safetensors => {
+            export.write_safetensors(&mut output)?;
+            output.finish()
+        }
+        Format::Onnx => {
+            let is_hashed = |feature: &FeatureSpec| feature.kind == FeatureType::Hashed;
+            if record.survey.lacks_spellings() && record.job.features.iter().any(is_hashed) {
+                tracing::warn!(
+                    "gradwell 0.1.0 did not note how this model's files spell their text; the graph agrees with predict only on hashed text that is composed (NFC)"
+                );
+            }
+            write_onnx(&export, output)
         }
     }
-    output.finish()
+}
+
+/// The external data is named for its content, so that replacing the model replaces both at once.
+fn write_onnx(export: &Export, mut output: Output) -> Result<()> {
+    let (path, mut model) = (output.path.clone(), export.onnx()?);
+    let name = path.file_name().unwrap_or_default().display().to_string();
+    let mut beside = output.beside(path.with_file_name(format!("{name}.HASH.data")));
+    model.place_tensors(export, &mut beside)?;
+    let location = format!("{name}.{:016x}.data", beside.hash.digest());
+    beside.path.set_file_name(&location);
+    output.write_all(&model.encode(&location)?)?;
+    beside.finish()?;
+    output.finish()?;
+
+    let escaped = glob::Pattern::escape(&path.to_string_lossy());
+    for earlier in glob::glob(&format!("{escaped}.{}.data", "[0-9a-f]".repeat(16)))?.flatten() {
+        if !earlier.ends_with(&location) {
+            fs::remove_file(&earlier)
+                .with_context(|| format!("cannot remove {}", earlier.display()))?;
+        }
+    }
+    Ok(())
 }
 
 /// A file that is made at its first byte and replaced in one step, so that a server watching it
@@ -68,6 +107,7 @@ struct Output {
     file: Option<BufWriter<File>>,
     temporary: Option<TempPath>,
     bytes: u64,
+    hash: Xxh3,
 }
 
 impl Output {
@@ -78,6 +118,17 @@ impl Output {
             file: None,
             temporary: None,
             bytes: 0,
+            hash: Xxh3::new(),
+        }
+    }
+
+    /// A second file of the same model.
+    fn beside(&self, path: PathBuf) -> Self {
+        let is_stream = self.path.metadata().is_ok_and(|found| !found.is_file());
+        Self {
+            refusal: is_stream
+                .then_some("the model needs a second file, so the first must be a plain one"),
+            ..Self::new(path)
         }
     }
 
@@ -104,7 +155,7 @@ impl Output {
         Ok(file)
     }
 
-    fn trouble(&self) -> String {
+    fn failure(&self) -> String {
         format!("cannot write {}; check --output", self.path.display())
     }
 
@@ -112,12 +163,12 @@ impl Output {
         let Some(mut file) = self.file.take() else {
             return Ok(());
         };
-        file.flush().with_context(|| self.trouble())?;
+        file.flush().with_context(|| self.failure())?;
         if let Some(temporary) = self.temporary.take() {
-            file.get_ref().sync_all().with_context(|| self.trouble())?;
+            file.get_ref().sync_all().with_context(|| self.failure())?;
             temporary
                 .persist(&self.path)
-                .with_context(|| self.trouble())?;
+                .with_context(|| self.failure())?;
         }
         tracing::info!("wrote {} ({} bytes)", self.path.display(), self.bytes);
         Ok(())
@@ -133,9 +184,10 @@ impl Write for Output {
             self.file.as_mut().map_or(Ok(0), |file| file.write(bytes))
         };
         let written = write().map_err(|error| {
-            io::Error::new(error.kind(), format!("{}: {error}", self.trouble()))
+            io::Error::new(error.kind(), format!("{}: {error}", self.failure()))
         })?;
         self.bytes += written as u64;
+        self.hash.update(&bytes[..written]);
         Ok(written)
     }
 

@@ -7,10 +7,11 @@ use anyhow::{Result, bail};
 use serde::ser::{Error, SerializeSeq};
 use serde::{Serialize, Serializer};
 
-use super::trained::{self, to_stdout, write_json};
-use crate::checkpoint::{ModelDir, Reader};
+use super::stdout::{to_stdout, write_json};
+use crate::distributed::checkpoint::{ModelDir, Reader};
+use crate::distributed::variables::{Table, Variable};
 use crate::job::suggest;
-use crate::model::{Table, Variable};
+use crate::model::{Record, TorchType};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,15 +24,15 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Overview<'a> {
+struct CheckpointInfo<'a> {
     checkpoint: String,
     global_step: u64,
     weights_sha256: String,
-    tensors: Vec<Heading<'a>>,
+    tensors: Vec<TensorInfo<'a>>,
 }
 
 #[derive(Serialize)]
-struct Heading<'a> {
+struct TensorInfo<'a> {
     name: &'a str,
     kind: &'static str,
     shape: Vec<usize>,
@@ -40,7 +41,7 @@ struct Heading<'a> {
 #[derive(Serialize)]
 struct Tensor<'a, T> {
     #[serde(flatten)]
-    heading: Heading<'a>,
+    info: TensorInfo<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ids: Option<Column<'a>>,
     values: T,
@@ -56,10 +57,8 @@ struct Column<'a> {
 
 impl Serialize for Column<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (mut list, mut rows) = (
-            serializer.serialize_seq(None)?,
-            self.reader.rows(self.table),
-        );
+        let mut list = serializer.serialize_seq(None)?;
+        let mut rows = self.reader.rows(self.table);
         while let Some(id) = rows.advance().map_err(S::Error::custom)? {
             if self.is_ids {
                 list.serialize_element(&id)?;
@@ -74,12 +73,13 @@ impl Serialize for Column<'_> {
     }
 }
 
-impl<'a> Heading<'a> {
-    fn dense(variable: &'a Variable) -> Self {
+impl<'a> TensorInfo<'a> {
+    fn dense(variable: &'a Variable, record: &Record) -> Self {
+        let is_wide = integer_type(record, &variable.name).is_some_and(|it| it.floats() > 1);
         Self {
             name: &variable.name,
             kind: "dense",
-            shape: variable.shape.clone(),
+            shape: variable.shape[..variable.shape.len() - usize::from(is_wide)].into(),
         }
     }
 
@@ -92,44 +92,53 @@ impl<'a> Heading<'a> {
     }
 }
 
+/// Such a variable is stored byte by byte.
+fn integer_type(record: &Record, name: &str) -> Option<TorchType> {
+    let torch = record.model.as_ref()?.variable(name)?.torch.as_ref()?;
+    Some(torch.dtype).filter(|dtype| dtype.is_integer())
+}
+
 pub fn run(args: Args) -> Result<()> {
     to_stdout(|out| write(&args, out))
 }
 
 pub(super) fn write(args: &Args, out: &mut dyn Write) -> Result<()> {
-    let dir = trained::model_dir(&args.model_dir);
+    let dir = ModelDir::at(&args.model_dir);
     if let Some(name) = &args.tensor {
-        return write_tensor(&dir.open_model(Reader::open)?.2, name, out);
+        let (record, _, reader) = dir.open_model(Reader::open)?;
+        return write_tensor(&record, &reader, name, out);
     }
-    let (_, manifest, (weights_sha256, rows)) = dir.open_model(ModelDir::digest)?;
-    let variables = manifest.layout.variables.iter().map(Heading::dense);
+    let (record, manifest, (weights_sha256, rows)) = dir.open_model(ModelDir::digest)?;
+    let variables = manifest
+        .layout
+        .variables
+        .iter()
+        .map(|it| TensorInfo::dense(it, &record));
     let tables = manifest.layout.tables.iter().zip(rows);
-    let overview = Overview {
+    let info = CheckpointInfo {
         checkpoint: manifest.name.to_string(),
         global_step: manifest.ledger.count(),
         weights_sha256,
         tensors: variables
-            .chain(tables.map(|(table, rows)| Heading::table(table, rows)))
+            .chain(tables.map(|(table, rows)| TensorInfo::table(table, rows)))
             .collect(),
     };
-    Ok(write_json(out, &overview)?)
+    Ok(write_json(out, &info)?)
 }
 
-fn write_tensor(reader: &Reader, name: &str, out: &mut dyn Write) -> Result<()> {
+fn write_tensor(record: &Record, reader: &Reader, name: &str, out: &mut dyn Write) -> Result<()> {
     let layout = reader.layout();
-    if let Some(variable) = layout
-        .variables
-        .iter()
-        .find(|variable| variable.name == name)
-    {
-        let tensor = Tensor {
-            heading: Heading::dense(variable),
-            ids: None,
-            values: &reader.dense()[variable.range()],
-        };
-        return Ok(write_json(out, &tensor)?);
+    if let Some(variable) = layout.variable_named(name).map(|at| &layout.variables[at]) {
+        let (info, ids) = (TensorInfo::dense(variable, record), None);
+        let values = &reader.dense()[variable.range()];
+        return Ok(
+            match integer_type(record, name).map(|it| it.to_integers(values)) {
+                Some(values) => write_json(out, &Tensor { info, ids, values }),
+                None => write_json(out, &Tensor { info, ids, values }),
+            }?,
+        );
     }
-    let Some(number) = layout.tables.iter().position(|table| table.name == name) else {
+    let Some(number) = layout.table_named(name) else {
         let names: Vec<_> = layout.names().map(str::to_owned).collect();
         bail!(
             "--tensor is {name:?}, which the model does not have; {}",
@@ -142,7 +151,7 @@ fn write_tensor(reader: &Reader, name: &str, out: &mut dyn Write) -> Result<()> 
         is_ids,
     };
     let tensor = Tensor {
-        heading: Heading::table(&layout.tables[number], reader.count(number)),
+        info: TensorInfo::table(&layout.tables[number], reader.count(number)?),
         ids: Some(column(true)),
         values: column(false),
     };

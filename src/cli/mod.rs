@@ -5,15 +5,19 @@ mod describe;
 mod eval;
 mod export;
 mod flags;
+mod importance;
 mod init;
 mod inspect;
 mod launch;
 mod predict;
+mod serve;
 mod status;
+mod stdout;
 mod train;
 mod trained;
 mod whoami;
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::ffi::OsString;
 use std::process::{self, ExitCode};
 use std::{env, io, panic};
@@ -21,14 +25,16 @@ use std::{env, io, panic};
 use anyhow::Result;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::report::logging;
+use crate::distributed::protocol::Code;
+use crate::report::{escape, logging, output};
+use crate::runtime;
 use flags::LogFlags;
 
-const DONE: u8 = 0;
-const FAILED: u8 = 1;
-const BAD_INPUT: u8 = 2;
-const PEER_AWAY: u8 = 138;
-const TERMINATED: u8 = 143;
+const DONE: u8 = Code::Done as u8;
+const FAILED: u8 = Code::Failed as u8;
+const BAD_INPUT: u8 = Code::BadInput as u8;
+const PEER_AWAY: u8 = Code::PeerAway as u8;
+const TERMINATED: u8 = Code::Terminated as u8;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -38,12 +44,12 @@ Examples:
   gradwell --job_name ps                                           be one process of a cluster
 
 Flags take _ or -. Exit codes: 0 done; 1 training failed; 2 bad job, cluster, secret or data;
-138 a peer stayed away, so try again; 143 stopped by SIGTERM.";
+138 a peer or S3 stayed away, so try again; 143 stopped by a signal.";
 
 /// Trains a model on one machine or many. With no command, takes the role that TF_CONFIG or the
 /// cluster flags give this process, and runs it.
 #[derive(Parser)]
-#[command(name = "gradwell", version, after_help = AFTER_HELP)]
+#[command(name = "gradwell", version = env!("GRADWELL_BUILD"), after_help = AFTER_HELP)]
 #[command(args_conflicts_with_subcommands = true, args_override_self = true)]
 struct CommandLine {
     #[command(subcommand)]
@@ -75,9 +81,12 @@ enum Command {
     /// Print a trained model's metrics as JSON
     #[command(after_help = "Example:\n  gradwell eval --model_dir run test.csv")]
     Eval(eval::Args),
-    /// Print a trained model's prediction for each row, as CSV
+    /// Print a trained model's prediction for each row, as CSV, JSON Lines or Parquet
     #[command(after_help = predict::EXAMPLES)]
     Predict(predict::Args),
+    /// Answer requests over HTTP with a model's predictions, and take up each new checkpoint
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(serve::Args),
     /// Write a trained model as an ONNX or safetensors file
     #[command(
         after_help = "Example:\n  gradwell export --model_dir run --format onnx --output model.onnx"
@@ -86,8 +95,10 @@ enum Command {
     /// Print what the latest checkpoint holds, as JSON
     #[command(after_help = "Example:\n  gradwell inspect --model_dir run --tensor output/bias")]
     Inspect(inspect::Args),
-    /// Print a running job's progress and members, and where their time goes
-    #[command(after_help = "Example:\n  gradwell status localhost:2222")]
+    /// Print a running job's progress and members, or the state and result of a model_dir
+    #[command(
+        after_help = "Examples:\n  gradwell status localhost:2222\n  gradwell status --model_dir run"
+    )]
     Status(status::Args),
     /// Print a script that completes commands and flags in this shell
     #[command(after_help = describe::COMPLETIONS_EXAMPLES)]
@@ -98,18 +109,30 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    exit_on_panic();
-    let line = parse(env::args_os()).unwrap_or_else(|error| error.exit());
+    runtime::memory::init();
+    let line = parse(env::args_os()).unwrap_or_else(|error| {
+        // The message quotes the word at fault, which may be a file's name.
+        let words = env::args_os().map(|word| escape(&word.to_string_lossy()).into_owned());
+        parse(words).err().unwrap_or(error).exit()
+    });
     logging::init(line.log.log_format, line.log.log_level);
-    ExitCode::from(run(line).unwrap_or_else(|error| {
+    exit_on_panic();
+    let trains = matches!(line.command, None | Some(Command::Launch(_)));
+    let code = run(line).unwrap_or_else(|error| {
         tracing::error!("{error:#}");
-        BAD_INPUT
-    }))
+        if trains && crate::storage::outages() > 0 {
+            PEER_AWAY
+        } else {
+            BAD_INPUT
+        }
+    });
+    output::flush();
+    ExitCode::from(code)
 }
 
 fn run(line: CommandLine) -> Result<u8> {
     let outcome = match line.command {
-        None => return train::run(line.train, &line.log),
+        None => return train::run(&line.train, &line.log),
         Some(Command::Launch(args)) => return launch::run(&args, &line.log),
         Some(Command::Init(args)) => init::run(&args),
         Some(Command::Check(args)) => check::run(&args),
@@ -118,6 +141,7 @@ fn run(line: CommandLine) -> Result<u8> {
         Some(Command::Whoami(args)) => whoami::run(&args),
         Some(Command::Eval(args)) => eval::run(args),
         Some(Command::Predict(args)) => predict::run(args),
+        Some(Command::Serve(args)) => serve::run(args),
         Some(Command::Export(args)) => export::run(&args),
         Some(Command::Status(args)) => status::run(&args),
         Some(Command::Inspect(args)) => inspect::run(args),
@@ -136,12 +160,19 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 /// A panic on any thread ends the process, so that no peer waits for a half-dead one.
 fn exit_on_panic() {
-    let print = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        if !crate::data::is_guarded() {
-            print(info);
-            process::exit(FAILED.into());
+    panic::set_hook(Box::new(|info| {
+        if crate::data::is_guarded() {
+            return;
         }
+        let place = info.location().map(ToString::to_string).unwrap_or_default();
+        let reason = info.payload_as_str().unwrap_or_default();
+        tracing::error!("panicked at {place}: {reason}");
+        let trace = Backtrace::capture();
+        if trace.status() == BacktraceStatus::Captured {
+            trace.to_string().lines().for_each(output::log);
+        }
+        output::flush();
+        process::exit(FAILED.into());
     }));
 }
 
@@ -153,8 +184,12 @@ fn parse(
 
 fn command() -> clap::Command {
     CommandLine::command()
-        .mut_args(spell_both_ways)
-        .mut_subcommands(|subcommand| subcommand.mut_args(spell_both_ways))
+        .mut_args(adapt)
+        .mut_subcommands(|subcommand| subcommand.mut_args(adapt))
+}
+
+fn adapt(arg: Arg) -> Arg {
+    spell_both_ways(flags::refuse_urls(arg))
 }
 
 /// Shows a flag with underscores, as TensorFlow's users know it, and accepts dashes too.
@@ -200,6 +235,12 @@ mod tests {
         for line in [
             "gradwell --confg a",
             "gradwell --threads 0",
+            "gradwell --model_dir hdfs://cluster/model",
+            "gradwell --data_root dbfs:/data",
+            "gradwell launch --model_dir S3://bucket/model",
+            "gradwell init https://localhost/a.csv",
+            "gradwell init --example census --save_data s3://bucket/data",
+            "gradwell predict --model_dir m gs://bucket/a.csv",
             "gradwell --config a launch",
             "gradwell launch --chief --coordinator",
             "gradwell --join a:1 --ps_hosts b:1",

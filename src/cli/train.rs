@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
 use crate::cluster::{self, ClusterArgs};
+use crate::distributed::rpc::{Secret, Tls};
 use crate::report::Monitoring;
 use crate::report::logging::Format;
-use crate::role;
-use crate::rpc::{Secret, Tls};
+use crate::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,25 +25,37 @@ pub struct Args {
     pub monitoring: Monitoring,
 }
 
-pub fn run(args: Args, log: &LogFlags) -> Result<u8> {
+pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
+    runtime::run(options(args, log.log_format)?)
+}
+
+pub fn options(args: &Args, log_format: Format) -> Result<runtime::Options> {
     let mut cluster = cluster::resolve(&args.cluster, &cluster::process_env)?;
-    let secret = Secret::load(args.process.token_file.as_deref())?;
-    if args.cluster.slurm_jobs.is_some() && secret.is_none() && !args.process.insecure {
+    let token_file = args.process.token_file.as_deref();
+    let secret = match cluster.address.is_some() || cluster.join.is_some() {
+        true => Secret::load(token_file)?,
+        // Only its page needs one, so it leaves no file behind.
+        false => Secret::given(token_file)?.map_or_else(Secret::random, Ok)?,
+    };
+    if args.cluster.slurm_jobs.is_some() && !secret.is_given() && !args.process.insecure {
         cluster.stay_on_loopback_if_on_one_host();
     }
-    role::run(role::Options {
+    Ok(runtime::Options {
         cluster,
-        config: args.job.config,
-        sets: args.job.sets,
-        model_dir: args.job.model_dir,
-        data_root: args.job.data_root,
+        config: args.job.config.clone(),
+        sets: args.job.sets.clone(),
+        model_dir: args.job.model_dir.clone(),
+        data_root: args.job.data_root.clone(),
+        config_dir: args.job.config_dir.clone(),
+        python: args.job.python.clone(),
         threads: args.process.threads,
         secret,
         tls: Tls::load(&args.process.tls)?,
         insecure: args.process.insecure,
+        no_encryption: args.process.no_encryption,
         tcp_only: args.process.tcp_only,
         slowdown: args.slowdown.into(),
-        monitoring: args.monitoring,
-        json_logs: log.log_format == Format::Json,
+        monitoring: args.monitoring.clone(),
+        json_logs: log_format == Format::Json,
     })
 }

@@ -1,106 +1,85 @@
-//! What `eval`, `predict` and `inspect` share: a model read from its folder, and stdout.
+//! What `eval` and `predict` share: a model read from its folder, and the rows that it is given.
 
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, BufWriter, Write};
+use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use serde::Serialize;
+use anyhow::{Context, Result, ensure};
 
-use crate::checkpoint::{ModelDir, Reader, Record};
-use crate::data::{self, Batch};
-use crate::kernels;
-use crate::model::{Layout, Lookup, Model, Weights, Workspace};
+use super::flags::PythonFlags;
+use crate::data::{self, Batch, Schema};
+use crate::distributed::checkpoint::{Manifest, ModelDir, Reader};
+use crate::engine::python::{EVAL, PythonEngine, Rows};
+use crate::engine::{self, Python, TrainedModel};
+use crate::job::{Job, TextEncoding};
+use crate::model::Record;
 
-use crate::storage;
-
-pub fn model_dir(path: &Path) -> ModelDir {
-    ModelDir::new(storage::open(path))
-}
-
-pub struct Trained {
-    pub record: Record,
-    pub model: Model,
-    pub weights: Reader,
-}
-
-impl Trained {
-    pub fn open(path: &Path) -> Result<Self> {
-        let (record, manifest, weights) = model_dir(path).open_model(Reader::open)?;
-        let model = Model::build(&record.job, &record.survey.schema(&record.job)?)?;
-        ensure!(
-            shapes(model.layout()) == shapes(&manifest.layout),
-            "checkpoint {} in {} is not of the model that its job.json describes; restore the job.json it was trained with",
-            manifest.name,
-            path.display()
-        );
-        Ok(Self {
-            record,
-            model,
-            weights,
-        })
+/// `data` is the command's DATA, which for a Python dataset names a split.
+pub fn open(
+    path: &Path,
+    flags: &PythonFlags,
+    data: Option<&Path>,
+    data_root: Option<&Path>,
+) -> Result<(Record, Manifest, TrainedModel)> {
+    let (mut record, manifest, weights) = ModelDir::at(path).open_model(Reader::open)?;
+    let (config, interpreter) = (flags.config.as_deref(), flags.python.as_deref());
+    let python = Python::for_model(&record.job, config, data_root, interpreter)?;
+    let (
+        Record {
+            job, survey, model, ..
+        },
+        python,
+    ) = (&mut record, python.for_split(&split(data)));
+    if job.has_dataset() {
+        // It may have other rows by now.
+        *survey = PythonEngine::start(job, Schema::default(), &python)?.survey(&split(data))?;
     }
-
-    /// The rows of a file, folder or glob, encoded as the training rows were.
-    pub fn batches(&self, path: &Path, labels: bool) -> Result<data::Stream> {
-        let Record { job, survey, .. } = &self.record;
-        ensure!(
-            job.has_data(),
-            "this model was trained without data, so it has no use for {}; see its weights with `gradwell inspect`",
-            path.display()
-        );
-        data::stream(job, survey, path, labels, job.train.batch_size as usize)
-    }
-
-    /// Calls `pass`, which is [`Model::evaluate`] or [`Model::predict`], with the batch's weights.
-    pub fn run<T>(
-        &self,
-        pass: fn(&Model, &mut Workspace, &Batch, &Lookup, Weights) -> T,
-        workspace: &mut Workspace,
-        batch: &Batch,
-    ) -> Result<T> {
-        let lookup = self.model.lookup(batch, 1);
-        let tables = lookup.ids.iter().enumerate();
-        let pulled = tables
-            .map(|(table, ids)| self.weights.pull(table, ids))
-            .collect::<Result<Vec<_>>>()?;
-        let rows: Vec<_> = pulled.iter().map(Vec::as_slice).collect();
-        let weights = Weights {
-            dense: self.weights.dense(),
-            frozen: &[],
-            rows: &rows,
-        };
-        Ok(pass(&self.model, workspace, batch, &lookup, weights))
-    }
+    let engine = engine::build(job, survey, model.as_ref(), &python)?;
+    let model = TrainedModel::new(engine, weights)
+        .with_context(|| format!("checkpoint {} in {}", manifest.name, path.display()))?;
+    Ok((record, manifest, model))
 }
 
-/// A layout without its update rules, whose rates a resumed job may have changed.
-fn shapes(layout: &Layout) -> Vec<(&str, &[usize])> {
-    let variables = layout
-        .variables
-        .iter()
-        .map(|variable| (&*variable.name, &*variable.shape));
-    let tables = layout
-        .tables
-        .iter()
-        .map(|table| (&*table.name, std::slice::from_ref(&table.dim)));
-    variables.chain(tables).collect()
+fn split(data: Option<&Path>) -> Cow<'_, str> {
+    data.map_or(EVAL.into(), Path::to_string_lossy)
 }
 
-pub fn use_every_core() {
-    kernels::set_threads(crate::cluster::cores(&crate::cluster::process_env));
+/// The batches of the split that `data` names, if the job has a Python dataset.
+pub fn dataset_batches<'a>(
+    job: &Job,
+    model: &'a TrainedModel,
+    data: Option<&'a Path>,
+) -> Option<impl Iterator<Item = Result<Batch>> + Send + use<'a>> {
+    let python = model.engine.python().filter(|_| job.has_dataset())?;
+    let (split, size) = (split(data), u64::from(job.train.batch_size));
+    let rows = python.length(&split);
+    Some((0..rows.div_ceil(size)).map(move |number| {
+        let indices = number * size..rows.min((number + 1) * size);
+        Ok(python
+            .load(&[Rows::to_score(&split, number, indices)])?
+            .remove(0))
+    }))
 }
 
-pub fn to_stdout(print: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    print(&mut out)?;
-    Ok(out.flush()?)
-}
-
-/// Fails with a plain I/O error, by which the caller can tell a closed pipe.
-pub fn write_json(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
-    serde_json::to_writer_pretty(&mut *out, value)?;
-    writeln!(out)
+/// The rows of a file, folder or glob, encoded as the training rows were.
+pub fn batches(
+    record: &Record,
+    path: &Path,
+    encoding: Option<TextEncoding>,
+    purpose: data::Purpose,
+) -> Result<data::Stream> {
+    let Record { job, survey, .. } = record;
+    ensure!(
+        job.has_data(),
+        "this model was trained without data, so it has no use for {}; see its weights with `gradwell inspect`",
+        path.display()
+    );
+    // `data.encoding` is that of the job's own files.
+    let mut job = job.clone();
+    job.data
+        .iter_mut()
+        .for_each(|data| data.encoding = encoding);
+    data::stream(&job, survey, path, purpose, job.train.batch_size as usize)
 }

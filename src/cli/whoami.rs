@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::trained::to_stdout;
+use super::stdout::print_lines;
 use crate::cluster::{self, ClusterArgs, Env};
 
 #[derive(clap::Args)]
@@ -14,7 +14,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let answer = describe(args, &cluster::process_env)?;
-    to_stdout(|out| Ok(writeln!(out, "{answer}")?))
+    print_lines([answer.to_string()])
 }
 
 fn describe(args: &Args, env: Env) -> Result<Value> {

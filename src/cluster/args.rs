@@ -29,7 +29,7 @@ pub struct ClusterArgs {
     /// A JSON file in TF_CONFIG's form, or holding just its "cluster" map
     #[arg(long, value_name = "FILE")]
     pub cluster: Option<PathBuf>,
-    /// Deal the tasks of this Slurm step to roles, in order
+    /// Assign the tasks of this Slurm step to roles, in order
     #[arg(long, value_name = "ps=1,worker=3", conflicts_with = "cluster")]
     pub slurm_jobs: Option<String>,
     /// Join a running job as one more worker, through the address of ps 0

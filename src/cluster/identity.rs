@@ -4,14 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Numbered as in `proto/link.proto`.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, prost::Enumeration,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    Chief,
-    Coordinator,
-    Evaluator,
-    Ps,
-    Worker,
+    Chief = 0,
+    Coordinator = 1,
+    Evaluator = 2,
+    Ps = 3,
+    Worker = 4,
 }
 
 impl Role {

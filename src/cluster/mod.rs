@@ -18,7 +18,7 @@ pub use address::split_address;
 pub use args::ClusterArgs;
 pub use identity::{Identity, Role};
 pub use resolve::resolve;
-pub use resources::{available_bytes, cores, memory_bytes};
+pub use resources::{available_bytes, cores, mappable_bytes, memory_bytes, ulimit};
 
 /// Looks up an environment variable. Tests pass their own.
 pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -88,7 +88,7 @@ impl Cluster {
         counts
     }
 
-    /// Moves a cluster whose members all name one host to loopback, where it needs no secret.
+    /// Moves a cluster whose members all name one host to loopback, where the user's own secret serves.
     pub fn stay_on_loopback_if_on_one_host(&mut self) {
         let places = self.members.values().filter_map(|a| split_address(a).ok());
         if places.map(|(host, _)| host).collect::<BTreeSet<_>>().len() > 1 {

@@ -1,38 +1,102 @@
 //! How much of this machine is ours.
 
-use std::fs;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::{fmt, fs};
 
-use super::{Env, slurm};
+use super::{process_env, slurm};
 
-const LIMIT_FILES: [&str; 2] = ["memory.max", "memory.limit_in_bytes"];
+/// Beyond `memory.high` a process lives on, but crawls.
+const LIMIT_FILES: &[&str] = &["memory.max", "memory.high", "memory.limit_in_bytes"];
 
 /// The cores to compute on. std counts the affinity mask and a container's CPU limit, rounded down.
 /// Slurm sets neither unless the site enables it, so its variables count too.
-pub fn cores(env: Env) -> usize {
+pub fn cores() -> usize {
     let usable = std::thread::available_parallelism().map_or(1, NonZero::get);
-    slurm::cpus_of_task(env).map_or(usable, |granted| granted.clamp(1, usable))
+    slurm::cpus_of_task(&process_env).map_or(usable, |granted| granted.clamp(1, usable))
 }
 
-/// The machine's memory, or the limit of our container or Slurm step if that is lower.
+/// A limit on this process's address space, used or not.
+#[derive(Clone, Copy)]
+pub struct Ulimit {
+    flag: char,
+    pub bytes: u64,
+    /// What counts against it, in `/proc/self/status`.
+    counter: &'static str,
+}
+
+impl fmt::Display for Ulimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ulimit -{} {}", self.flag, self.bytes / 1024)
+    }
+}
+
+fn ulimits() -> impl Iterator<Item = Ulimit> {
+    let kinds = [
+        (libc::RLIMIT_AS, 'v', "VmSize:"),
+        (libc::RLIMIT_DATA, 'd', "VmData:"),
+    ];
+    kinds.into_iter().filter_map(|(resource, flag, counter)| {
+        let mut limit = libc::rlimit {
+            rlim_cur: libc::RLIM_INFINITY,
+            rlim_max: libc::RLIM_INFINITY,
+        };
+        // SAFETY: the call only fills in `limit`.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        (limit.rlim_cur != libc::RLIM_INFINITY).then_some(Ulimit {
+            flag,
+            bytes: limit.rlim_cur,
+            counter,
+        })
+    })
+}
+
+/// The lowest. It allocates nothing.
+pub fn ulimit() -> Option<Ulimit> {
+    ulimits().min_by_key(|limit| limit.bytes)
+}
+
+/// The address space that `ulimit` still allows, if it sets a limit.
+pub fn mappable_bytes() -> Option<u64> {
+    let left = |limit: Ulimit| {
+        let status = fs::read_to_string("/proc/self/status").ok()?;
+        let used = field(&status, limit.counter)? * 1024;
+        Some(limit.bytes.saturating_sub(used))
+    };
+    ulimits().filter_map(left).min()
+}
+
+/// The machine's memory, or the limit of our container, Slurm step or `ulimit` if that is lower.
 pub fn memory_bytes() -> u64 {
     static BYTES: LazyLock<u64> = LazyLock::new(|| {
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let limit = group_limit(&groups, Path::new("/sys/fs/cgroup"));
-        limit.unwrap_or(u64::MAX).min(physical_bytes())
+        let of_groups = cgroup_limit(&groups, Path::new("/sys/fs/cgroup"));
+        let limits = ulimits().map(|limit| limit.bytes).chain(of_groups);
+        limits.fold(physical_bytes(), u64::min)
     });
     *BYTES
 }
 
-/// What the process could still get: the least that the machine and our control groups have left,
-/// with the file cache, which gives way. `None` where the system does not say.
+/// What the process could still get: the least that the machine, our control groups and `ulimit`
+/// have left, with the file cache, which gives way. `None` where the system does not say.
 pub fn available_bytes() -> Option<u64> {
-    let machine = fs::read_to_string("/proc/meminfo").ok()?;
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let in_groups = group_room(&groups, Path::new("/sys/fs/cgroup"));
-    Some((field(&machine, "MemAvailable:")? * 1024).min(in_groups.unwrap_or(u64::MAX)))
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let is_strict = read("/proc/sys/vm/overcommit_memory").trim() == "2";
+    let on_machine = machine_available(&read("/proc/meminfo"), is_strict);
+    let in_groups = cgroup_available(&read("/proc/self/cgroup"), Path::new("/sys/fs/cgroup"));
+    let left = [on_machine, in_groups, mappable_bytes()];
+    left.into_iter().flatten().min()
+}
+
+/// A kernel that never overcommits refuses memory once it has promised enough, used or not.
+fn machine_available(meminfo: &str, is_strict: bool) -> Option<u64> {
+    let mut kilobytes = field(meminfo, "MemAvailable:")?;
+    if is_strict {
+        let promised = field(meminfo, "Committed_AS:")?;
+        kilobytes = kilobytes.min(field(meminfo, "CommitLimit:")?.saturating_sub(promised));
+    }
+    Some(kilobytes * 1024)
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {
@@ -47,7 +111,7 @@ fn physical_bytes() -> u64 {
 }
 
 /// The folders of our control group and those above it, in either version of cgroups.
-fn group_folders<'a>(groups: &'a str, root: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
+fn cgroup_folders<'a>(groups: &'a str, root: &'a Path) -> impl Iterator<Item = PathBuf> + 'a {
     let ours = groups
         .lines()
         .filter_map(|line| line.split_once(':')?.1.split_once(":/"));
@@ -59,36 +123,30 @@ fn group_folders<'a>(groups: &'a str, root: &'a Path) -> impl Iterator<Item = Pa
         })
 }
 
-/// From whichever version's file is there.
-fn number_in(folder: &Path, files: [&str; 2]) -> Option<u64> {
-    files.iter().find_map(|file| {
-        fs::read_to_string(folder.join(file))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    })
+/// The lowest, from whichever version's files are there.
+fn number_in(folder: &Path, files: &[&str]) -> Option<u64> {
+    let read = |file| fs::read_to_string(folder.join(file)).ok();
+    let number = |file| read(file)?.trim().parse().ok();
+    files.iter().filter_map(number).min()
 }
 
-fn group_limit(groups: &str, root: &Path) -> Option<u64> {
-    group_folders(groups, root)
+fn cgroup_limit(groups: &str, root: &Path) -> Option<u64> {
+    cgroup_folders(groups, root)
         .filter_map(|folder| number_in(&folder, LIMIT_FILES))
         .min()
 }
 
-fn group_room(groups: &str, root: &Path) -> Option<u64> {
-    let room =
-        |folder: PathBuf| {
-            let limit = number_in(&folder, LIMIT_FILES)?;
-            let used = number_in(&folder, ["memory.current", "memory.usage_in_bytes"])?;
-            let counts = fs::read_to_string(folder.join("memory.stat")).ok()?;
-            let cache =
-                |name| field(&counts, &format!("total_{name}")).or_else(|| field(&counts, name));
-            Some(limit.saturating_sub(
-                used.saturating_sub(cache("active_file")? + cache("inactive_file")?),
-            ))
-        };
-    group_folders(groups, root).filter_map(room).min()
+fn cgroup_available(groups: &str, root: &Path) -> Option<u64> {
+    let available = |folder: PathBuf| {
+        let limit = number_in(&folder, LIMIT_FILES)?;
+        let used = number_in(&folder, &["memory.current", "memory.usage_in_bytes"])?;
+        let counts = fs::read_to_string(folder.join("memory.stat")).ok()?;
+        let cache =
+            |name| field(&counts, &format!("total_{name}")).or_else(|| field(&counts, name));
+        let cached = cache("active_file")? + cache("inactive_file")?;
+        Some(limit.saturating_sub(used.saturating_sub(cached)))
+    };
+    cgroup_folders(groups, root).filter_map(available).min()
 }
 
 #[cfg(test)]
@@ -106,16 +164,26 @@ mod tests {
                 "anon 300\ninactive_file 100\nactive_file 20\n",
             ),
             ("job/step/memory.max", "max\n"),
+            ("service/memory.max", "900\n"),
+            ("service/memory.high", "600\n"),
             ("memory/memory.limit_in_bytes", "700\n"),
         ] {
             let path = root.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let limit = |groups| group_limit(groups, root.path());
+        let limit = |groups| cgroup_limit(groups, root.path());
         assert_eq!(limit("0::/job/step\n"), Some(500));
         assert_eq!(limit("4:memory:/not/mounted\n1:cpu:/\n0::/\n"), Some(700));
+        assert_eq!(limit("0::/service\n"), Some(600));
         assert_eq!(limit("0::/\n"), None);
-        assert_eq!(group_room("0::/job/step\n", root.path()), Some(170));
+        assert_eq!(cgroup_available("0::/job/step\n", root.path()), Some(170));
+    }
+
+    #[test]
+    fn promises_count_only_where_the_kernel_keeps_them() {
+        let meminfo = "MemAvailable: 8 kB\nCommitLimit: 5 kB\nCommitted_AS: 3 kB\n";
+        assert_eq!(machine_available(meminfo, false), Some(8192));
+        assert_eq!(machine_available(meminfo, true), Some(2048));
     }
 }

@@ -1,4 +1,4 @@
-//! Deals the tasks of a Slurm step to jobs.
+//! Assigns the tasks of a Slurm step to jobs.
 
 use std::ops::Range;
 

@@ -5,14 +5,14 @@ const TWO_WORKERS: &str = r#"{"cluster": {"ps": ["p:1"], "worker": ["a:1", "b:1"
 
 fn try_resolve(flags: &str, env: &[(&str, &str)]) -> anyhow::Result<Cluster> {
     #[derive(clap::Parser)]
-    struct Line {
+    struct Flags {
         #[command(flatten)]
         args: ClusterArgs,
     }
     let words = ["gradwell"].into_iter().chain(flags.split_whitespace());
-    let line = <Line as clap::Parser>::try_parse_from(words)?;
+    let parsed = <Flags as clap::Parser>::try_parse_from(words)?;
     let lookup = |name: &str| Some(env.iter().find(|(key, _)| *key == name)?.1.to_owned());
-    resolve(&line.args, &lookup)
+    resolve(&parsed.args, &lookup)
 }
 
 fn cluster(flags: &str, env: &[(&str, &str)]) -> Cluster {

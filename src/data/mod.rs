@@ -1,80 +1,48 @@
-//! From files to batches.
+//! From files to batches, in four stages: `source` → `format` → `survey` → `encode`. Each imports
+//! only the earlier ones. `images` reads from `source` and serves the other three.
 //!
-//! A format (`csv`, `jsonl`, `parquet`, `tfrecord`, `libsvm`, `idx`) yields records of text,
-//! `header` finds the job's columns among them,
-//! `parse` checks their cells, and `reader` joins the three.
-//! The survey (`scan`, `survey`) reads through it once to count and measure. Training (`dataset`)
-//! and scoring (`stream`) read through it again, and `encode` turns their rows into batches.
+//! Four readers drive the stages: `dataset` for training, `stream` for `eval` and `predict`,
+//! `instances` for `serve`, and `sample` for `init`. The model sees only `batch` and `schema`.
 
 mod batch;
-mod blocks;
-mod cell;
-mod criteo;
-mod csv;
 mod dataset;
-mod date;
 mod encode;
-mod files;
-mod finder;
-mod fingerprint;
-mod folder;
-mod gallery;
-mod hashing;
-mod header;
-mod holdout;
-mod idx;
-mod inherit;
-mod jsonl;
-mod layout;
-mod libsvm;
-mod lines;
-mod list;
-mod number;
-mod parquet;
-mod parse;
-mod reader;
-mod record;
-mod remote;
+mod fetch;
+mod format;
+pub mod images;
+mod instances;
+mod open_file;
 mod sample;
-mod scan;
 mod schema;
-mod scratch;
-mod spelling;
+mod shuffle;
+mod source;
+mod spill;
 mod stream;
 mod survey;
-mod table;
 #[cfg(test)]
 mod tests;
-mod tfrecord;
-mod unpack;
 
-use anyhow::{Context, Result};
-
-use crate::job::{DataSpec, Job};
-
-pub use batch::{Batch, Input, Span};
-pub use cell::read_id;
-pub use csv::DELIMITERS;
+pub use batch::{Batch, Input, Items, Ragged};
 pub use dataset::Dataset;
-pub use date::read_date;
-pub use encode::recipe::{Encoding, Recipe, ScaledColumn, recipes};
-pub use files::{FileName, Split, list_files};
-pub use folder::{PATH_COLUMN, pictures_at};
-pub use gallery::{picture_feature, read_picture_file};
-pub use hashing::LANES as CROSS_LANES;
-pub use list::{ITEM_MARK, split_list};
-pub use number::{NotRead, Notation};
-pub use parquet::is_guarded;
-pub use record::is_total;
-pub use sample::{Hints, Sample};
-pub use scan::{FileSurvey, survey_file};
+pub use encode::{
+    Encoding, FeatureEncoding, Pieces, Ramp, ScaledColumn, feature_encodings, twin_of,
+};
+pub use format::{
+    BOOLEANS, CROSS_HALVES, DATE_FORMATS, DELIMITERS, Hints, ITEM_MARK, MAX_EXACT_FLOAT, NameIndex,
+    NumberError, NumberFormat, PATH_COLUMN, TIMESTAMP_FORMATS, compose, date_part, is_guarded,
+    is_infinity, is_number_or_truth, is_total, keys_of, loose, missing_numbers, missing_words,
+    read_clock, read_id, read_offset, read_other_form, split_list, widen, words,
+};
+pub use instances::{BadInstance, InstanceEncoder};
+pub use sample::{READ_BYTES, Sample, SampleRow};
 pub use schema::{InputKind, InputSchema, LabelSchema, Schema};
-pub use spelling::loose;
-pub use stream::{Stream, stream};
-pub use survey::Survey;
-
-fn data_of(job: &Job) -> Result<&DataSpec> {
-    job.data
-        .as_ref()
-        .context("this job has no data section, so it cannot read files")
-}
+pub use shuffle::Shuffler;
+pub use source::{
+    Decoding, FileName, Lister, Split, has_image_extension, image_path, images_at, list_files,
+    masked_crc,
+};
+pub use stream::{InputRow, Purpose, Stream, stream};
+pub use survey::{
+    NoRows, Survey, SurveyedFile, check_files, conventional_positive, is_constant, positive_class,
+    rows_by_position, survey_file, survey_first_file, survey_training_rows, without_residue,
+};

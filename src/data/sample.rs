@@ -6,19 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::files::{self, Found};
-use super::layout::Layout;
-
-use super::parquet::{ParquetFile, ParquetReader};
-use super::record::{MAX_COLUMNS, Place, Record};
-use super::spelling::Names;
-use super::table::Table;
+use super::format::{
+    Hints, Layout, MAX_COLUMNS, NameIndex, ParquetFile, ParquetReader, Position, RawRecord,
+    SequentialFile, Sheet,
+};
+use super::source::{DataFile, decompress, find_files, nothing_at, open_file};
 use crate::job::Format;
 use crate::kernels::mix;
 use crate::storage::is_remote;
 
 /// Data up to this size is read in full. Of more, about this much is read, spread evenly.
-const READ_BYTES: u64 = 128 << 20;
+pub const READ_BYTES: u64 = 128 << 20;
 const MAX_PLAIN_FILES: usize = 64;
 /// A packed file can only be read whole.
 const MAX_PACKED_FILES: usize = 8;
@@ -30,21 +28,14 @@ const MAX_KEPT_BYTES: usize = 256 << 20;
 const MIN_ROWS: usize = 100;
 const MAX_ROWS: usize = 100_000;
 
-/// What the user said about the files.
-#[derive(Default)]
-pub struct Hints {
-    /// A name, or a position if the files have no header.
-    pub label: String,
-    pub delimiter: Option<char>,
-    pub has_header: Option<bool>,
-}
-
 pub struct SampleRow {
     /// Among the sample's `files`.
     pub file: usize,
     /// `None` in the middle of a large file.
     pub line: Option<u64>,
     pub cells: Vec<String>,
+    /// The cells that spell typed numbers, and so have a decimal point.
+    pub floats: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -60,6 +51,8 @@ pub struct Sample {
     pub rows: Vec<SampleRow>,
     /// The rows of all files; an estimate if only parts were read.
     pub total_rows: u64,
+    /// Every row was kept.
+    pub is_whole: bool,
     /// How many rows read could not be cut into the columns, and the first of them.
     pub broken_rows: u64,
     pub first_broken: Option<String>,
@@ -67,26 +60,19 @@ pub struct Sample {
 
 impl Sample {
     pub fn take(path: &Path, hints: &Hints) -> Result<Self> {
-        let found = files::find(path)?;
-        ensure!(
-            !found.is_empty(),
-            "{}; check the path",
-            files::nothing_at(path)
-        );
+        let found = find_files(path)?;
+        ensure!(!found.is_empty(), "{}; check the path", nothing_at(path));
         let bytes: u64 = found.iter().map(|file| file.size).sum();
-        let context = |file: &Found| file.path.display().to_string();
-        let mut chosen: Vec<&Found> = found.iter().collect();
+        let context = |file: &DataFile| file.path.display().to_string();
+        let mut chosen: Vec<&DataFile> = found.iter().collect();
         ensure!(
             is_remote(&found[0].path) || found[0].path.is_file(),
             "{} is a pipe or a device, which cannot be read twice; save it to a file",
             context(&found[0])
         );
         if bytes > READ_BYTES {
-            let is_plain = || -> Result<bool> {
-                Ok(super::unpack::binary(&files::open(&found[0].path)?)?
-                    .start
-                    .is_some())
-            };
+            let is_plain =
+                || -> Result<bool> { Ok(decompress(&open_file(&found[0].path)?)?.start.is_some()) };
             let most = if is_plain().with_context(|| context(&found[0]))? {
                 MAX_PLAIN_FILES
             } else {
@@ -103,19 +89,16 @@ impl Sample {
         }
         ensure!(sampler.seen > 0, "{} has no rows of data", path.display());
         sampler.kept.sort_by_key(|(number, _)| *number);
+        let total_rows = (sampler.seen as f64 * (bytes as f64 / bytes_read as f64)).round() as u64;
         Ok(Self {
+            is_whole: sampler.kept.len() as u64 == total_rows,
             rows: sampler.kept.into_iter().map(|(_, row)| row).collect(),
-            total_rows: (sampler.seen as f64 * (bytes as f64 / bytes_read as f64)).round() as u64,
+            total_rows,
             ..sampler.sample
         })
     }
 
-    /// Whether every row is in the sample.
-    pub fn is_whole(&self) -> bool {
-        self.rows.len() as u64 == self.total_rows
-    }
-
-    pub fn position(&self, row: &SampleRow) -> String {
+    pub fn location(&self, row: &SampleRow) -> String {
         let file = &self.files[row.file];
         row.line
             .map_or(file.clone(), |line| format!("{file}, line {line}"))
@@ -134,18 +117,28 @@ struct Sampler {
 
 impl Sampler {
     /// Returns how many of the file's bytes it has read.
-    fn add_file(&mut self, file: &Found, hints: &Hints, budget: Option<u64>) -> Result<u64> {
-        let input = files::open(&file.path)?;
+    fn add_file(&mut self, file: &DataFile, hints: &Hints, budget: Option<u64>) -> Result<u64> {
+        let input = open_file(&file.path)?;
         if let Some(parquet) = ParquetFile::open(&input, &file.path)? {
             let share = budget.map_or(1.0, |budget| budget as f64 / file.size as f64);
             return Ok((self.add_parquet(file, &parquet, share)? * file.size as f64) as u64);
         }
-        let table = Table::open(&input)?;
-        let has_header = (self.sample.width > 0).then_some(self.sample.names.is_some());
-        let Some((syntax, layout)) = Layout::guess(&table, hints, has_header.or(hints.has_header))?
-        else {
+        // Later files are written as the first one is.
+        let mut hints = hints.clone();
+        if self.sample.width > 0 {
+            hints.has_header = Some(self.sample.names.is_some());
+            hints.names = self.sample.names.clone().unwrap_or_default();
+        }
+        if let Some((mut sheet, layout)) = Sheet::open(&input, &file.path, &hints)? {
+            let fields = self.start_file(file, &layout)?;
+            self.add_rows(|record| Ok(sheet.read(record)), &layout, &fields, true)?;
             return Ok(file.size);
-        };
+        }
+        let table = SequentialFile::open(&input, hints.decoding)?;
+        let (syntax, layout) = Layout::of_file(&table, &hints)?;
+        if layout.width == 0 {
+            return Ok(file.size);
+        }
         let fields = self.start_file(file, &layout)?;
         let Some(budget) = budget.filter(|&budget| table.start.is_some() && file.size > budget)
         else {
@@ -156,9 +149,9 @@ impl Sampler {
         if layout.format == Some(Format::Tfrecord) {
             // A record's start cannot be told from the middle of the file.
             let (mut reader, mut reached) = (table.rows_after(&syntax, 0)?, 0);
-            let read = |record: &mut Record| {
+            let read = |record: &mut RawRecord| {
                 let is_read = reader.read(record)?;
-                reached = record.place.offset;
+                reached = record.position.offset;
                 Ok(is_read && reached < budget)
             };
             self.add_rows(read, &layout, &fields, true)?;
@@ -175,7 +168,8 @@ impl Sampler {
             let mut bytes = Vec::new();
             (&mut input).take(WINDOW_BYTES).read_to_end(&mut bytes)?;
             input.take(WINDOW_BYTES).read_until(b'\n', &mut bytes)?;
-            let mut reader = syntax.reader(Box::new(std::io::Cursor::new(bytes)), Place::default());
+            let mut reader =
+                syntax.reader(Box::new(std::io::Cursor::new(bytes)), Position::default());
             // A window may start or end inside quotes, so its errors say nothing about the file.
             let _ = self.add_rows(|record| reader.read(record), &layout, &fields, false);
         }
@@ -183,39 +177,36 @@ impl Sampler {
     }
 
     /// Reads about `share` of the rows, from the starts of a few row groups. Returns the share it read.
-    fn add_parquet(&mut self, file: &Found, parquet: &Arc<ParquetFile>, share: f64) -> Result<f64> {
+    fn add_parquet(
+        &mut self,
+        file: &DataFile,
+        parquet: &Arc<ParquetFile>,
+        share: f64,
+    ) -> Result<f64> {
         let layout = Layout::named(Format::Parquet, parquet.names.clone());
         let fields = self.start_file(file, &layout)?;
-        let step = if share < 1.0 {
-            parquet.groups.len().div_ceil(MAX_ROW_GROUPS).max(1)
-        } else {
-            1
+        let step = match share < 1.0 {
+            true => parquet.groups.len().div_ceil(MAX_ROW_GROUPS).max(1),
+            false => 1,
         };
         let mut rows_read = 0;
         for rows in parquet.groups.iter().step_by(step) {
             let count =
                 ((rows.end - rows.start) as f64 * (share * step as f64).min(1.0)).ceil() as u64;
-            let (mut reader, mut left) = (
-                ParquetReader::new(parquet.clone(), (0..layout.width).collect(), rows.start),
-                0..count,
-            );
-            self.add_rows(
-                |record| Ok(left.next().is_some() && reader.read(record)?),
-                &layout,
-                &fields,
-                true,
-            )?;
+            let mut reader = ParquetReader::new(parquet.clone(), 0..layout.width, rows.start);
+            let mut left = 0..count;
+            let read = |record: &mut RawRecord| Ok(left.next().is_some() && reader.read(record)?);
+            self.add_rows(read, &layout, &fields, true)?;
             rows_read += count;
         }
-        Ok(if parquet.rows() == 0 {
-            1.0
-        } else {
-            rows_read as f64 / parquet.rows() as f64
+        Ok(match parquet.rows() {
+            0 => 1.0,
+            rows => rows_read as f64 / rows as f64,
         })
     }
 
     /// Where this file has each of the first file's columns.
-    fn start_file(&mut self, file: &Found, layout: &Layout) -> Result<Vec<Option<usize>>> {
+    fn start_file(&mut self, file: &DataFile, layout: &Layout) -> Result<Vec<Option<usize>>> {
         if self.sample.width == 0 {
             ensure!(
                 layout.width <= MAX_COLUMNS,
@@ -228,7 +219,7 @@ impl Sampler {
         self.sample.files.push(file.path.display().to_string());
         Ok(match (&self.sample.names, &layout.names) {
             (Some(first), Some(own)) if first != own => {
-                let own = Names::new(own);
+                let own = NameIndex::new(own);
                 let field = |name: &String| own.find(name.as_bytes()).map(|at| at as usize);
                 first.iter().map(field).collect()
             }
@@ -240,19 +231,23 @@ impl Sampler {
 
     fn add_rows(
         &mut self,
-        mut read: impl FnMut(&mut Record) -> Result<bool>,
+        mut read: impl FnMut(&mut RawRecord) -> Result<bool>,
         layout: &Layout,
         fields: &[Option<usize>],
         from_start: bool,
     ) -> Result<()> {
-        let (mut record, file) = (Record::default(), self.sample.files.len() - 1);
+        let (mut record, file) = (RawRecord::default(), self.sample.files.len() - 1);
         while read(&mut record)? {
+            record.notes.clear();
             if record.is_empty() {
                 continue;
             }
-            if record.fault.is_some() || record.fields.len() != layout.width {
+            if let Err(problem) = record.check(layout.width) {
                 if from_start {
-                    self.note_broken(&record, layout.width);
+                    let (path, line) = (&self.sample.files[file], record.position.line);
+                    let first = || format!("{path}, line {line}: {problem}");
+                    self.sample.first_broken.get_or_insert_with(first);
+                    self.sample.broken_rows += 1;
                 }
                 continue;
             }
@@ -267,10 +262,12 @@ impl Sampler {
             };
             self.seen += 1;
             if slot < capacity {
-                let text = |field| String::from_utf8_lossy(record.field(field)).into_owned();
+                let text = |field| record.text_with_zone(field);
+                let is_float = |&cell: &usize| fields[cell].is_some_and(|at| record.has_floats(at));
                 let row = SampleRow {
                     file,
-                    line: from_start.then_some(record.place.line),
+                    line: from_start.then_some(record.position.line),
+                    floats: (0..fields.len()).filter(is_float).collect(),
                     cells: fields
                         .iter()
                         .map(|field| field.map(text).unwrap_or_default())
@@ -283,18 +280,5 @@ impl Sampler {
             }
         }
         Ok(())
-    }
-
-    fn note_broken(&mut self, record: &Record, width: usize) {
-        let sample = &mut self.sample;
-        sample.broken_rows += 1;
-        sample.first_broken.get_or_insert_with(|| {
-            let file = &sample.files[sample.files.len() - 1];
-            let problem = record
-                .fault
-                .clone()
-                .unwrap_or_else(|| record.wrong_width(width));
-            format!("{file}, line {}: {problem}", record.place.line)
-        });
     }
 }

@@ -3,7 +3,7 @@
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Schema {
     pub inputs: Vec<InputSchema>,
-    /// `None` for a job without data.
+    /// `None` for a job without data, or a Python model without `data.label`.
     pub label: Option<LabelSchema>,
     /// Each of `data.extra_labels`, with its column.
     pub extra_labels: Vec<(String, LabelSchema)>,
@@ -18,6 +18,8 @@ pub struct InputSchema {
     pub kind: InputKind,
     /// A row may have several ids, and weights for them.
     pub is_list: bool,
+    /// A number with `boundaries`, which comes with its linear pieces.
+    pub is_piecewise: bool,
     /// The number of ids at the first training, which a warm start that appends to a vocabulary keeps.
     /// What depends on it, and not on the size, keeps its form from day to day.
     pub first_size: Option<u64>,

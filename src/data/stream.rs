@@ -3,57 +3,69 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::batch::Batch;
-use super::data_of;
-use super::dataset::Budget;
+use super::dataset::ReadBudget;
 use super::encode::Encoder;
-use super::files::{self, Found};
-use super::finder::{ColumnFinder, printable, show};
-use super::parse::Labels;
-use super::reader::{BadRows, Row, RowReader};
+use super::format::{BadRows, ColumnFinder, Labels, RowReader, RowStatus, printable, show};
+use super::source::{DataFile, data_of, find_data_files, nothing_at};
 use super::survey::Survey;
 use crate::job::Job;
 
+/// What the rows are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// With their labels. `data.max_bad_rows` applies, and rows without any value are passed over.
+    Score,
+    /// Every row keeps its place in [`Stream::take_rows`], also an empty or a bad one.
+    Predict { max_bad_rows: u64 },
+}
+
+/// A row of the input to `predict`.
+#[derive(Debug)]
+pub struct InputRow {
+    /// The text of the kept columns.
+    pub kept: Vec<String>,
+    /// Only then is it in the batch.
+    pub is_good: bool,
+}
+
 /// Batches of a file, a folder or a glob, in order. It ends after its first error.
-///
-/// With `labels`, `data.max_bad_rows` applies. Without, any bad row is an error, since the
-/// predictions after it would no longer line up with their rows.
 pub fn stream(
     job: &Job,
     survey: &Survey,
     path: &Path,
-    labels: bool,
+    purpose: Purpose,
     batch_size: usize,
 ) -> Result<Stream> {
+    let labels = purpose == Purpose::Score;
+    let job = &job.taking_every_image_format();
     let bad_rows = BadRows::allowing(data_of(job)?.max_bad_rows);
-    let found = files::find_for(job, path, labels)?;
-    ensure!(
-        !found.is_empty(),
-        "{}; check the path",
-        files::nothing_at(path)
-    );
+    let mut found = find_data_files(job, path, labels)?;
+    ensure!(!found.is_empty(), "{}; check the path", nothing_at(path));
+    found.iter_mut().for_each(|file| survey.recognise(file));
     let mut stream = Stream {
         job: job.clone(),
         classes: survey.classes.clone(),
         image_shape: survey.image_shape.clone(),
         encoder: Encoder::new(job, survey)?,
-        labels,
+        purpose,
         batch_size,
-        is_of_pictures: found[0].pictures.is_some(),
+        is_of_images: found[0].images.is_some(),
         waiting: found.into_iter().rev().collect(),
         reader: None,
         bad_rows,
+        unanswered: 0,
         empty_rows: 0,
         encoded: Vec::new(),
         kept_columns: Vec::new(),
         kept_fields: Vec::new(),
-        kept: Vec::new(),
+        rows: Vec::new(),
         unseen: BTreeMap::new(),
     };
-    if let Some(gallery) = stream.encoder.gallery().filter(|_| labels) {
-        gallery.allow_cache(Budget::from_environment()?.cache);
+    if let Some(image_cache) = stream.encoder.image_cache().filter(|_| labels) {
+        image_cache.set_capacity(ReadBudget::from_environment()?.cache);
     }
     stream.open_next()?;
     Ok(stream)
@@ -64,26 +76,28 @@ pub struct Stream {
     classes: Vec<Vec<String>>,
     image_shape: Vec<usize>,
     encoder: Encoder,
-    labels: bool,
+    purpose: Purpose,
     batch_size: usize,
     /// The next file is the last.
-    waiting: Vec<Found>,
-    /// Its rows are the pictures of a folder, each named in [`super::PATH_COLUMN`].
-    pub is_of_pictures: bool,
+    waiting: Vec<DataFile>,
+    /// Its rows are the images of a folder, each named in [`super::PATH_COLUMN`].
+    pub is_of_images: bool,
     reader: Option<RowReader>,
     bad_rows: BadRows,
+    /// The bad rows that `predict` went past.
+    unanswered: u64,
     empty_rows: u64,
     encoded: Vec<u8>,
     kept_columns: Vec<String>,
     /// Where the open file has them.
     kept_fields: Vec<usize>,
-    kept: Vec<Vec<String>>,
+    rows: Vec<InputRow>,
     /// By feature: how many values its vocabulary lacked, and the first.
     unseen: BTreeMap<usize, (u64, String)>,
 }
 
 impl Stream {
-    /// Collects these columns' text for [`Self::take_kept`].
+    /// Collects these columns' text for [`Self::take_rows`].
     pub fn keep(&mut self, columns: &[String]) -> Result<()> {
         self.kept_columns = columns.to_vec();
         let Some(reader) = &mut self.reader else {
@@ -101,9 +115,9 @@ impl Stream {
         Ok(())
     }
 
-    /// The kept cells of each row of the latest batch. Empty if no column is kept.
-    pub fn take_kept(&mut self) -> Vec<Vec<String>> {
-        std::mem::take(&mut self.kept)
+    /// For [`Purpose::Predict`]: the rows behind the latest batch.
+    pub fn take_rows(&mut self) -> Vec<InputRow> {
+        std::mem::take(&mut self.rows)
     }
 
     fn open_next(&mut self) -> Result<()> {
@@ -112,23 +126,32 @@ impl Stream {
             if self.bad_rows.count > 0 {
                 tracing::warn!("bad rows skipped: {}", self.bad_rows.count);
             }
+            if self.empty_rows > 0 {
+                let count = self.empty_rows;
+                tracing::warn!(
+                    "{count} row(s) without any value keep their place, and are predicted from missing values"
+                );
+            }
+            if self.unanswered > 0 {
+                tracing::warn!("bad rows with an empty prediction: {}", self.unanswered);
+            }
             for (&feature, (count, first)) in &self.unseen {
                 let name = &self.job.features[feature].name;
                 tracing::warn!("{name}: {count} value(s) that training never saw, such as {first}");
             }
             return Ok(());
         };
-        let labels = if self.labels {
-            Labels::Read(&self.classes)
-        } else {
-            Labels::Ignored
+        let labels = match self.purpose {
+            Purpose::Score => Labels::Read(&self.classes),
+            Purpose::Predict { .. } => Labels::Ignored,
         };
-        let reader = RowReader::open_judged(
-            &self.job,
-            &file,
-            labels,
-            self.encoder.gallery().filter(|_| self.labels),
-        )?;
+        // Where the first broken image ends the stream, none need be decoded twice.
+        let may_go_on = self.purpose != Purpose::Predict { max_bad_rows: 0 };
+        let image_cache = self.encoder.image_cache().filter(|_| may_go_on);
+        let mut reader = RowReader::open_checked(&self.job, &file, labels, image_cache)?;
+        if self.purpose != Purpose::Score {
+            reader.keep_empty_rows();
+        }
         ensure!(
             reader.image_shape() == self.image_shape,
             "{} has images of shape {:?}, but the model takes {:?}; resize them",
@@ -146,45 +169,59 @@ impl Stream {
         while count < self.batch_size
             && let Some(reader) = &mut self.reader
         {
-            match reader.next_row()? {
-                Row::Good => {
+            let is_good = match (reader.next_row()?, self.purpose) {
+                (RowStatus::Good, _) => {
                     let record = &reader.record;
+                    self.empty_rows += u64::from(record.is_empty());
                     self.encoder
                         .encode(&reader.parsed, &record.bytes, &mut self.encoded);
-                    count += 1;
                     for (feature, text) in self.encoder.unseen(&reader.parsed, &record.bytes) {
                         self.unseen
                             .entry(feature)
                             .or_insert_with(|| (0, show(text)))
                             .0 += 1;
                     }
-                    if !self.kept_fields.is_empty() {
-                        let text = |&field| printable(record.field(field));
-                        self.kept.push(self.kept_fields.iter().map(text).collect());
-                    }
+                    true
                 }
-                Row::Bad(problem) if self.labels => self.bad_rows.skip(&problem)?,
-                Row::Bad(problem) => bail!("{problem}. Fix or remove the row; predict skips none"),
-                Row::Empty => {
-                    self.empty_rows += 1;
-                    if self.empty_rows == 1 && !self.labels {
-                        tracing::warn!(
-                            "{}: rows without any value get no prediction",
-                            reader.position()
-                        );
+                (RowStatus::Bad(problem), Purpose::Predict { max_bad_rows }) => {
+                    self.unanswered += 1;
+                    ensure!(
+                        self.unanswered <= max_bad_rows,
+                        "{problem}. Fix the row, or give such rows an empty prediction with a --max_bad_rows above {max_bad_rows}"
+                    );
+                    if self.unanswered <= BadRows::MAX_WARNINGS {
+                        tracing::warn!("no prediction for a bad row: {problem}");
                     }
+                    false
                 }
-                Row::End => self.open_next()?,
+                (RowStatus::Bad(problem), Purpose::Score) => {
+                    self.bad_rows.skip(&problem)?;
+                    continue;
+                }
+                (RowStatus::Empty, _) => continue,
+                (RowStatus::End, _) => {
+                    self.open_next()?;
+                    continue;
+                }
+            };
+            count += 1;
+            if self.purpose != Purpose::Score {
+                let record = &reader.record;
+                // A bad row may be too short.
+                let text = |&field: &usize| match field < record.fields.len() {
+                    true => printable(record.text_with_zone(field).as_bytes()),
+                    false => String::new(),
+                };
+                let kept = self.kept_fields.iter().map(text).collect();
+                self.rows.push(InputRow { kept, is_good });
             }
         }
         let rows: Vec<&[u8]> = self.encoder.rows(&self.encoded).collect();
-        let mut batch = self.encoder.batch(&rows, None)?;
-        if !self.labels {
-            batch.labels.clear();
-            batch.extra_labels.clear();
-            batch.groups.clear();
-        }
-        Ok((batch.rows > 0).then_some(batch))
+        let batch = match self.purpose {
+            Purpose::Score => self.encoder.batch(&rows, None)?,
+            Purpose::Predict { .. } => self.encoder.batch_to_predict(&rows, None)?,
+        };
+        Ok((count > 0).then_some(batch))
     }
 }
 

@@ -1,32 +1,38 @@
 //! A trained model as files that need no gradwell. See `docs/export.md`.
 
 mod onnx;
+mod state_dict;
 mod weights;
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use crate::checkpoint::Reader;
-use crate::data::{self, InputKind, Recipe, Schema, Survey};
+use crate::data::{self, FeatureEncoding, Schema};
+use crate::distributed::checkpoint::Reader;
+use crate::distributed::variables::{Table, Variable};
+use crate::engine::NOT_OF_THE_MODEL;
+use crate::engine::native::Graph;
 use crate::job::Job;
-use crate::model::{Graph, Model, Op, Table, Variable};
+use crate::model::Record;
+pub use onnx::check_onnx;
 
 /// A table with at most this many weights is written whole, however few of its rows were trained.
 const SMALL_TABLE_WEIGHTS: u64 = 1 << 18;
 
 pub struct Export<'a> {
-    graph: &'a Graph,
+    graph: Graph,
     weights: &'a Reader,
+    /// The rows that each table stores.
+    counts: Vec<u64>,
     schema: Schema,
-    features: Vec<Recipe>,
-    /// The spellings of a missing value, besides the empty one.
-    missing: &'a [String],
+    features: Vec<FeatureEncoding>,
+    job: &'a Job,
 }
 
 /// The rows of a table that a file holds.
 #[derive(Clone, Copy, PartialEq)]
-struct Rows {
+struct ExportedRows {
     table: usize,
     count: u64,
     /// There is a row for every id of the features, so row i belongs to id i.
@@ -34,57 +40,48 @@ struct Rows {
 }
 
 impl<'a> Export<'a> {
-    pub fn new(
-        job: &'a Job,
-        survey: &Survey,
-        model: &'a Model,
-        weights: &'a Reader,
-    ) -> Result<Self> {
+    pub fn new(record: &'a Record, weights: &'a Reader) -> Result<Self> {
+        let Record {
+            job, survey, model, ..
+        } = record;
+        let schema = survey.schema(job)?;
+        let graph = Graph::of_any_model(job, &schema, model.as_ref())?;
+        model
+            .iter()
+            .try_for_each(|stored| graph.description.check_equals(stored))?;
+        ensure!(graph.description.fits(weights.layout()), NOT_OF_THE_MODEL);
+        let counts = (0..weights.layout().tables.len()).map(|table| weights.count(table));
         Ok(Self {
-            graph: model.graph(),
+            graph,
             weights,
-            schema: survey.schema(job)?,
-            features: data::recipes(job, survey)?,
-            missing: job.data.as_ref().map_or(&[], |data| &data.missing),
+            counts: counts.collect::<Result<_>>()?,
+            schema,
+            features: data::feature_encodings(job, survey)?,
+            job,
         })
     }
 
     fn variable(&self, index: usize) -> (&Variable, &[f32]) {
-        let variable = &self.graph.layout.variables[index];
+        let variable = &self.weights.layout().variables[index];
         (variable, &self.weights.dense()[variable.range()])
     }
 
     /// Whole if the table is small or mostly trained; otherwise only its trained rows.
-    fn table(&self, index: usize) -> (&Table, Rows) {
-        let (table, trained) = (&self.graph.layout.tables[index], self.weights.count(index));
+    fn table(&self, index: usize) -> (&Table, ExportedRows) {
+        let (table, trained) = (&self.weights.layout().tables[index], self.counts[index]);
         let most = (SMALL_TABLE_WEIGHTS / table.dim as u64).max(2 * trained);
-        let whole = self.ids_of_table(index).filter(|&size| size <= most);
-        (
-            table,
-            Rows {
-                table: index,
-                count: whole.unwrap_or(trained),
-                is_whole: whole.is_some(),
-            },
-        )
-    }
-
-    /// How many ids the table's features have, if that is bounded.
-    fn ids_of_table(&self, index: usize) -> Option<u64> {
-        let mut features = self.graph.nodes.iter().filter_map(|node| match node.op {
-            Op::Embedding { feature, table, .. } if table == index => Some(feature),
-            _ => None,
-        });
-        features.try_fold(0, |most: u64, feature| {
-            match self.schema.inputs[feature].kind {
-                InputKind::Categorical { size, .. } => Some(most.max(size?)),
-                InputKind::Dense { .. } => None,
-            }
-        })
+        let limit = self.graph.description.tables[index].id_limit(&self.schema);
+        let whole = limit.filter(|&size| size <= most);
+        let rows = ExportedRows {
+            table: index,
+            count: whole.unwrap_or(trained),
+            is_whole: whole.is_some(),
+        };
+        (table, rows)
     }
 
     /// The trained ids, ascending as signed numbers.
-    fn write_ids(&self, rows: Rows, out: &mut dyn Write) -> Result<()> {
+    fn write_ids(&self, rows: ExportedRows, out: &mut dyn Write) -> Result<()> {
         let mut trained = self.weights.rows(rows.table);
         while let Some(id) = trained.advance()? {
             out.write_all(&id.to_le_bytes())?;
@@ -92,8 +89,8 @@ impl<'a> Export<'a> {
         Ok(())
     }
 
-    fn write_rows(&self, rows: Rows, out: &mut dyn Write) -> Result<()> {
-        let table = &self.graph.layout.tables[rows.table];
+    fn write_rows(&self, rows: ExportedRows, out: &mut dyn Write) -> Result<()> {
+        let table = &self.weights.layout().tables[rows.table];
         let (mut trained, mut first) = (self.weights.rows(rows.table), vec![0.0; table.dim]);
         let mut next = trained.advance()?;
         for place in 0..rows.count {

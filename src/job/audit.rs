@@ -42,13 +42,15 @@ pub fn audit(config: &Path, sets: &[String]) -> Audit {
     }
     audit.has_sound_model = is_intact("features")
         & (is_intact("model") && audit.note(job.model.validate()).is_some())
-        & (is_intact("optimizer") && audit.note(job.optimizer.validate()).is_some());
+        & (is_intact("optimizer") && audit.note(job.validate_optimizer()).is_some());
     for (section, keys) in value.as_object().into_iter().flatten() {
         for (key, setting) in keys.as_object().into_iter().flatten() {
             if let Ok(mut alone) = json::typed::<Job>(&json!({section: {key: setting}}))
                 && ["train", "checkpoint", "log", "timeouts"].contains(&section.as_str())
             {
                 alone.warm_start.clone_from(&job.warm_start);
+                alone.model.python.clone_from(&job.model.python);
+                alone.train.window = job.train.window;
                 audit.note(ranges::validate(&alone));
             }
         }

@@ -1,4 +1,4 @@
-//! Random changes to each picture in training.
+//! Random changes to each image in training.
 
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;

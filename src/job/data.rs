@@ -1,12 +1,18 @@
 //! The job's `data` section: where the rows lie and how they are written.
 
-use anyhow::{Result, bail, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use super::encoding::TextEncoding;
 use super::features::{first_repeat, texts};
+use super::refit::HoldoutFrom;
+use super::zone::Zone;
+use crate::storage::check_scheme;
 
 /// Class numbers travel as `f32`, and the head has one output for each.
 pub const MAX_CLASSES: usize = 10_000;
@@ -24,8 +30,30 @@ pub struct DataSpec {
     /// The share of the training rows that stands in for `eval` when that is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub holdout: Option<f64>,
+    /// In place of `holdout`: the latest rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holdout_from: Option<HoldoutFrom>,
+    /// After the files that are there, train each new one under `train` once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub follow: bool,
+    /// With `follow`: a file is taken once it has been unchanged for this long. Left out: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settle_secs: Option<f64>,
+    /// With `follow`: the time between two listings. Left out: 0.5.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub poll_secs: Option<f64>,
+    /// With `follow`: the job finishes after this long with nothing to train. Left out: never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_secs: Option<f64>,
+    /// With `follow`: train the files that the job in this `model_dir` took, in its order, and finish.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<String>,
     /// Left out: IDX with an image feature that has no shape, else by each file's content.
     pub format: Option<Format>,
+    /// Of text files without a byte order mark, such as `shift_jis`. Left out: by each file's content.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub encoding: Option<TextEncoding>,
     pub delimiter: Option<char>,
     #[serde(default = "yes")]
     pub quotes: bool,
@@ -33,16 +61,26 @@ pub struct DataSpec {
     pub comment: Option<char>,
     /// Names for files that have no header line.
     pub columns: Option<Vec<String>>,
-    /// The spellings of a missing value, besides the empty field.
-    #[serde(default = "usual_missing")]
-    pub missing: Vec<String>,
+    /// Spellings of a missing value in any column. `NA` and the like need no listing among numbers.
+    pub missing: Option<Vec<String>>,
+    /// More of them, by column.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub missing_in: BTreeMap<String, Vec<String>>,
+    /// Where the day and hour of a time with a zone are taken, such as `Europe/Oslo`. Left out: UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub timezone: Option<Zone>,
+    /// Left out: `typed`, or that of the job which this one resumes or starts from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub values: Option<ValueRules>,
     /// Left out: the point, unless a file's first numbers prove the comma.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub decimal: Option<DecimalMark>,
     /// Signs such as `$` or `%` that are dropped from either end of a number.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub units: Vec<String>,
-    pub label: LabelSpec,
+    /// Only a Python model can do without.
+    pub label: Option<LabelSpec>,
     /// More columns to predict, each by a head of its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub extra_labels: Vec<LabelSpec>,
@@ -53,7 +91,7 @@ pub struct DataSpec {
     pub weight: Option<String>,
     #[serde(default)]
     pub max_bad_rows: u64,
-    /// A picture file with more pixels is a bad row. Left out: 100 million.
+    /// An image file with more pixels is a bad row. Left out: 100 million.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_pixels: Option<u64>,
 }
@@ -65,10 +103,20 @@ pub enum Format {
     Tsv,
     Jsonl,
     Parquet,
+    Xlsx,
     Tfrecord,
     Libsvm,
     Criteo,
     Idx,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ValueRules {
+    /// A value has one meaning in every format.
+    Typed,
+    /// As in version 0.1.0: a value is its text, zones are ignored, and `missing` replaces the usual spellings, which count in every column.
+    Text,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -106,7 +154,7 @@ pub struct LabelSpec {
     pub column: String,
     #[serde(rename = "type")]
     pub kind: LabelType,
-    /// Left out: the training files' values, sorted.
+    /// Of two, the second is the positive one. Left out: the training files' values.
     #[serde(default, deserialize_with = "texts")]
     #[schemars(with = "Option<Vec<Value>>")]
     pub classes: Option<Vec<String>>,
@@ -121,12 +169,10 @@ pub enum LabelType {
     Number,
 }
 
-pub fn usual_missing() -> Vec<String> {
-    let spellings = [
-        "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL",
-    ];
-    spellings.map(String::from).to_vec()
-}
+/// What stands for a missing number, date or id. Among categories, `NA` is a region.
+pub const USUAL_MISSING: [&str; 9] = [
+    "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL",
+];
 
 fn yes() -> bool {
     true
@@ -167,7 +213,7 @@ fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::E
 impl DataSpec {
     /// The label, and then the extra ones.
     pub fn labels(&self) -> impl Iterator<Item = &LabelSpec> {
-        std::iter::once(&self.label).chain(&self.extra_labels)
+        self.label.iter().chain(&self.extra_labels)
     }
 
     /// Where the job has the one of [`Self::labels`] at `index`.
@@ -176,6 +222,24 @@ impl DataSpec {
             0 => "data.label".into(),
             _ => format!("data.extra_labels[{}]", index - 1),
         }
+    }
+
+    pub fn reads_as_text(&self) -> bool {
+        self.values == Some(ValueRules::Text)
+    }
+
+    /// The spellings of a missing value in a column, besides the empty one.
+    pub fn missing_words(&self, column: &str, is_category: bool) -> Vec<String> {
+        let has_usual = match self.reads_as_text() {
+            true => self.missing.is_none(),
+            false => !is_category,
+        };
+        let usual = USUAL_MISSING.into_iter().filter(|_| has_usual);
+        let own = self.missing.iter().chain(self.missing_in.get(column));
+        usual
+            .map(String::from)
+            .chain(own.flatten().cloned())
+            .collect()
     }
 
     /// `holdout`, unless files are named for the evaluation.
@@ -188,6 +252,11 @@ impl DataSpec {
             !self.train.is_empty(),
             "data.train is empty; give a file, a folder, a glob or a list of them"
         );
+        for (key, paths) in [("data.train", &self.train), ("data.eval", &self.eval)] {
+            for path in paths {
+                check_scheme(path.as_ref()).context(key)?;
+            }
+        }
         if let Some(holdout) = self.holdout {
             ensure!(
                 (0.0001..=0.5).contains(&holdout),
@@ -211,6 +280,10 @@ impl DataSpec {
         if let Some(name) = first_repeat(self.columns.iter().flatten()) {
             bail!("data.columns names {name:?} twice; give each column its own name");
         }
+        ensure!(
+            self.label.is_some() || self.extra_labels.is_empty(),
+            "data.extra_labels is given without data.label; move the first of them there"
+        );
         if let Some(weight) = &self.weight {
             self.check_column("data.weight", weight)?;
         }

@@ -3,19 +3,9 @@
 use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Metric {
-    #[default]
-    Loss,
-    Accuracy,
-    Auc,
-    Rmse,
-    LogLoss,
-    GroupAuc,
-    TopKAccuracy,
-}
+use super::{Job, Metric};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -24,6 +14,9 @@ pub struct EvaluateSpec {
     /// Left out with `every_steps`: each epoch if a decision needs it, else only at the end.
     pub every_epochs: Option<u64>,
     pub metric: Metric,
+    /// Left out: what the metric's name implies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub higher_is_better: Option<bool>,
     /// A smaller gain in the metric is no improvement.
     pub min_delta: f64,
     /// The model is then the checkpoint that scored best, not the last one.
@@ -56,7 +49,30 @@ impl EvaluateSpec {
         self.decides() || self.every_steps.is_some() || self.every_epochs.is_some()
     }
 
-    pub(super) fn validate(&self, has_data: bool) -> Result<()> {
+    fn is_higher_better(&self) -> Option<bool> {
+        self.higher_is_better.or(self.metric.is_higher_better())
+    }
+
+    /// Of an evaluation's result. Higher is better, and `None` is undefined or not finite.
+    pub fn score(&self, result: &Value) -> Option<f64> {
+        let value = self.metric.value(result)?;
+        Some(if self.is_higher_better()? {
+            value
+        } else {
+            -value
+        })
+    }
+
+    pub(super) fn validate(&self, job: &Job) -> Result<()> {
+        // A Python model names its own.
+        if !job.is_python() {
+            self.metric.validate()?;
+        }
+        ensure!(
+            self.is_higher_better().is_some() || !self.decides(),
+            "evaluate.metric is {:?}, whose name does not say which way is better; set evaluate.higher_is_better",
+            self.metric.0
+        );
         let counts = [
             ("every_steps", self.every_steps),
             ("every_epochs", self.every_epochs),
@@ -77,7 +93,10 @@ impl EvaluateSpec {
             "evaluate.every_steps and evaluate.every_epochs are both set; keep one"
         );
         ensure!(
-            has_data || self.every_steps.is_some() || !self.runs_in_training(),
+            job.has_data()
+                || job.has_dataset()
+                || self.every_steps.is_some()
+                || !self.runs_in_training(),
             "a job without data has no epochs; set evaluate.every_steps"
         );
         ensure!(

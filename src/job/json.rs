@@ -13,16 +13,16 @@ use super::{CheckpointSpec, LogSpec, TimeoutSpec, TrainSpec};
 const MAX_LISTED: usize = 24;
 /// The Jaro-Winkler similarity from which a name counts as a misspelling.
 const NEAR: f64 = 0.8;
+/// A wrong name may be of any length, and is compared with every known one.
+const MAX_COMPARED_CHARS: usize = 200;
 
-/// Decodes UTF-8 or UTF-16, which is what Windows editors and shells write.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, which is what Windows editors and shells write.
 pub(super) fn decode(bytes: &[u8]) -> Result<String> {
-    let guess = match bytes {
-        [1..=255, 0, ..] => encoding_rs::UTF_16LE,
-        [0, 1..=255, ..] => encoding_rs::UTF_16BE,
-        _ => encoding_rs::UTF_8,
-    };
-    let (text, _, damaged) = guess.decode(bytes);
-    ensure!(!damaged, "it is not UTF-8 or UTF-16 text; save it as UTF-8");
+    let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(
+        !damaged && !text.contains('\0'),
+        "it is not UTF-8 text; save it as UTF-8"
+    );
     Ok(text.into_owned())
 }
 
@@ -167,6 +167,7 @@ fn explain(path: &str, message: &str) -> String {
                 ("expected f64", "expected a number"),
                 ("expected f32", "expected a number"),
                 ("expected a sequence", "expected a list"),
+                ("expected string or map", "expected the name of a choice"),
             ];
             let reword = |text: String, (from, to): (&str, &str)| text.replace(from, to);
             format!("{path}: {}", plain.into_iter().fold(message.into(), reword))
@@ -188,7 +189,7 @@ fn section_of(key: &str) -> Option<&'static str> {
 }
 
 fn nearest<'a>(word: &str, known: &'a [impl AsRef<str>]) -> Option<&'a str> {
-    let word = word.to_lowercase();
+    let word = String::from_iter(word.chars().take(MAX_COMPARED_CHARS)).to_lowercase();
     known
         .iter()
         .map(AsRef::as_ref)

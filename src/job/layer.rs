@@ -77,6 +77,8 @@ pub enum LayerKind {
     Dropout,
     Concat,
     Add,
+    /// The mean of its inputs. A head that reads it trains each of them on its own loss.
+    Ensemble,
     Multiply,
     Flatten,
     Reshape,
@@ -92,6 +94,8 @@ pub enum LayerKind {
 pub enum Combiner {
     Sum,
     Mean,
+    /// The sum, over the root of the sum of the squared weights.
+    Sqrtn,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -199,7 +203,7 @@ impl LayerSpec {
             LayerKind::BatchNorm => (&[], &["inputs", "activation", "momentum", "epsilon"]),
             LayerKind::Dropout => (&["rate"], &["inputs"]),
             LayerKind::Add => (&["inputs"], &["activation"]),
-            LayerKind::Concat | LayerKind::Multiply => (&["inputs"], &[]),
+            LayerKind::Concat | LayerKind::Multiply | LayerKind::Ensemble => (&["inputs"], &[]),
             LayerKind::Reshape => (&["shape"], &["inputs"]),
             LayerKind::Slice => (&["start", "units"], &["inputs"]),
             _ => (&[], &["inputs"]),
@@ -216,9 +220,7 @@ impl LayerSpec {
         }
         self.validate_image_keys(key)?;
         if let Some(shape) = &self.shape {
-            let len = shape
-                .iter()
-                .fold(1usize, |len, &side| len.saturating_mul(side));
+            let len = saturating_len(shape);
             ensure!(
                 !shape.is_empty() && (1..=MAX_LAYER_WIDTH).contains(&len),
                 "{key}.shape is {shape:?}; use one or more sizes whose product is 1 to {MAX_LAYER_WIDTH}"
@@ -279,4 +281,9 @@ impl LayerSpec {
         );
         Ok(())
     }
+}
+
+/// The values in a shape that may be far too large, which gives `usize::MAX`.
+pub fn saturating_len(shape: &[usize]) -> usize {
+    shape.iter().copied().fold(1, usize::saturating_mul)
 }

@@ -4,17 +4,23 @@ mod audit;
 mod augment;
 mod compare;
 mod data;
+mod data_root;
+mod encoding;
 mod evaluate;
 mod features;
+mod follow;
 mod freeze;
 mod json;
 mod layer;
+mod metric;
 mod model;
 mod optimizer;
 mod patterns;
 #[cfg(test)]
 mod properties;
+mod python;
 mod ranges;
+mod refit;
 mod schedule;
 mod set;
 mod tables;
@@ -22,6 +28,8 @@ mod tables;
 mod tests;
 mod train;
 mod warm_start;
+mod window;
+mod zone;
 
 use std::fs::File;
 use std::io::Read;
@@ -34,21 +42,34 @@ use serde_json::Value;
 
 pub use audit::audit;
 pub use augment::{AugmentSpec, Flip};
-pub use data::{DataSpec, DecimalMark, Format, LabelType, MAX_CLASSES, usual_missing};
-pub use evaluate::{EvaluateSpec, Metric};
-pub use features::{DatePart, FeatureSpec, FeatureType, signed_log};
+pub use compare::Difference;
+pub use data::{DataSpec, DecimalMark, Format, LabelSpec, LabelType, MAX_CLASSES, USUAL_MISSING};
+pub use data_root::DataRoot;
+pub use encoding::TextEncoding;
+pub use evaluate::EvaluateSpec;
+pub use features::{
+    Animations, DatePart, FeatureSpec, FeatureType, ImageFormat, VolumeOrientation, first_repeat,
+    signed_log,
+};
 pub use freeze::FreezeSpec;
 pub use json::suggest;
 pub use layer::{
     Activation, Combiner, InitSpec, LayerKind, LayerSpec, MAX_LAYER_WIDTH, Padding, Sides,
+    saturating_len,
 };
+pub use metric::Metric;
 pub use model::{HeadKind, HeadSpec, ModelSpec, Preset, RegressionLoss};
 pub use optimizer::{OptimizerKind, OptimizerSpec};
 pub use patterns::Patterns;
-pub use schedule::{ScheduleKind, ScheduleSpec};
+pub use refit::Threshold;
+pub use schedule::{ScheduleKind, ScheduleSpec, ScheduleSteps};
 pub use tables::{TablesSpec, WhenFull};
-pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec, WindowSum, Wire};
-pub use warm_start::{WarmStartSpec, is_weights_file};
+pub use train::{CheckpointSpec, LogSpec, Mode, TimeoutSpec, TrainSpec};
+
+pub use crate::kernels::Precision;
+pub use warm_start::{HoldoutKey, WarmStartSpec, is_weights_file};
+pub use window::WindowKind;
+pub use zone::Zone;
 
 /// Room for large vocabularies, but not for a data file given by mistake.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -98,9 +119,7 @@ pub fn load(config: &Path, sets: &[String]) -> Result<LoadedJob> {
     let mut job = read().with_context(|| format!("job file {}", config.display()))?;
     let mut data_root = std::path::absolute(config).context("no working directory")?;
     data_root.pop();
-    job.warm_start
-        .iter_mut()
-        .for_each(|spec| spec.anchor(&data_root));
+    job.anchor(&data_root);
     Ok(LoadedJob { job, data_root })
 }
 
@@ -164,6 +183,28 @@ impl Job {
         Self::build(serde_json::to_value(self)?, sets)
     }
 
+    /// The feature whose images are files of their own.
+    pub fn image_feature(&self) -> Option<&FeatureSpec> {
+        self.features
+            .iter()
+            .find(|feature| feature.reads_image_files())
+    }
+
+    /// What to raise, for a finished job to go on.
+    pub fn keys_that_extend(&self) -> &'static str {
+        match self.evaluate.early_stopping {
+            _ if self.replay().is_some() => "train.max_steps, or remove data.replay,",
+            _ if self.follows() => "data.idle_secs or train.max_steps, or add a file,",
+            _ if self.refit_epochs() > 0 => {
+                "train.max_steps (after a refit, warm-start another job instead)"
+            }
+            Some(_) => {
+                "train.epochs or train.max_steps (evaluate.early_stopping.patience, if it stopped early)"
+            }
+            None => "train.epochs or train.max_steps",
+        }
+    }
+
     pub fn has_data(&self) -> bool {
         self.data.is_some()
     }
@@ -178,6 +219,10 @@ impl Job {
     pub fn validate(&self) -> Result<()> {
         if let Some(data) = &self.data {
             data.validate()?;
+            ensure!(
+                data.label.is_some() || self.is_python(),
+                r#"data.label is missing; give it, as in {{"column": "income", "type": "class"}}"#
+            );
             features::validate(&self.features, data)?;
         } else {
             ensure!(
@@ -185,18 +230,25 @@ impl Job {
                 "the job has features but no data; add data.train and data.label"
             );
             ensure!(
-                self.train.max_steps.is_some(),
+                self.train.max_steps.is_some() || self.has_dataset(),
                 "a job without data has no epochs to count; set train.max_steps, or add data"
             );
         }
+        self.validate_refit()?;
         self.model.validate()?;
-        self.optimizer.validate()?;
+        self.validate_python()?;
+        self.validate_optimizer()?;
         self.tables.validate()?;
         self.freeze.validate()?;
         self.warm_start
             .iter()
             .try_for_each(WarmStartSpec::validate)?;
-        self.evaluate.validate(self.has_data())?;
+        self.evaluate.validate(self)?;
+        self.validate_follow()?;
         ranges::validate(self)
+    }
+
+    fn validate_optimizer(&self) -> Result<()> {
+        self.shard_optimizer().validate(self.is_python())
     }
 }

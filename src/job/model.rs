@@ -1,20 +1,22 @@
-//! The job's `model` section: a preset, or a graph of named layers. See `docs/models.md`.
+//! The job's `model` section: a preset, a graph of named layers, or a Python file.
+//! See `docs/models.md` and `docs/pytorch-reference.md`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::layer::{Activation, Combiner, LayerSpec, MAX_EMBEDDING_DIM, MAX_LAYER_WIDTH};
 
 const MAX_CROSS_LAYERS: usize = 64;
+const MAX_MEMBERS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ModelSpec {
-    /// Left out: `mlp`, unless `layers` is given.
+    /// Left out: `mlp`, unless `layers` or `python` is given.
     pub preset: Option<Preset>,
     /// The features that the preset reads. Left out: all of them.
     pub inputs: Option<Vec<String>>,
@@ -25,6 +27,12 @@ pub struct ModelSpec {
     pub hidden: Option<Vec<usize>>,
     pub activation: Option<Activation>,
     pub dropout: Option<f64>,
+    /// How many networks `wide_and_deep` trains side by side and averages. Left out: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub members: Option<usize>,
+    /// The width to which the hidden layers' input brings each number with `boundaries`. Left out: 4.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub number_dim: Option<usize>,
     /// The width of every embedding that `embeddings` does not name. Left out: 16, and a feature
     /// with few ids is one-hot.
     pub embedding_dim: Option<usize>,
@@ -48,6 +56,25 @@ pub struct ModelSpec {
     pub class_weights: BTreeMap<String, f32>,
     /// Layers whose values are printed during training.
     pub watch: Vec<String>,
+    /// A file that defines a PyTorch model and its loss, from the job file's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub python: Option<String>,
+    /// Handed to that file's `model` and `dataset`.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub args: Map<String, Value>,
+    /// `cpu`, `cuda` or `cuda:N`. Left out: `auto`, which is CUDA if it is there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    /// PyTorch's threads in each worker, on which its bits depend. Left out: 1 in a job that sets
+    /// `train.batches_per_step`, else the first worker's `--threads`, fixed at the first start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threads: Option<usize>,
+    /// The processes in each worker that load a `dataset` ahead of the step. Left out: 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loaders: Option<usize>,
+    /// `false` gives up the same bits in sync mode, for any algorithm, device and PyTorch version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deterministic: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -108,10 +135,9 @@ pub enum RegressionLoss {
 }
 
 impl ModelSpec {
-    /// The preset in force: none when the layers are spelled out.
+    /// The preset in force: none when the layers are spelled out, or the model is Python's.
     pub fn chosen_preset(&self) -> Option<Preset> {
-        self.layers
-            .is_empty()
+        (self.layers.is_empty() && self.python.is_none())
             .then(|| self.preset.unwrap_or(Preset::Mlp))
     }
 
@@ -143,15 +169,21 @@ impl ModelSpec {
     fn validate_preset(&self) -> Result<()> {
         const TABLES: &[&str] = &["combiners", "shared_tables"];
         const HIDDEN: &[&str] = &["hidden", "activation", "dropout"];
-        const WIDTHS: &[&str] = &["embedding_dim", "embeddings"];
+        const WIDTHS: &[&str] = &["embedding_dim", "embeddings", "number_dim"];
         let (owner, keys): (_, &[&[&str]]) = match self.chosen_preset() {
+            None if self.python.is_some() => ("a Python model".into(), &[super::python::KEYS]),
             None => ("a model with \"layers\"".into(), &[]),
             Some(preset) => (
                 format!("the preset {}", serde_json::to_string(&preset)?),
                 match preset {
                     Preset::Linear => &[&["preset", "inputs", "bias"], TABLES],
                     Preset::Mlp => &[&["preset", "inputs"], HIDDEN, WIDTHS, TABLES],
-                    Preset::WideAndDeep => &[&["preset", "wide", "deep"], HIDDEN, WIDTHS, TABLES],
+                    Preset::WideAndDeep => &[
+                        &["preset", "wide", "deep", "members"],
+                        HIDDEN,
+                        WIDTHS,
+                        TABLES,
+                    ],
                     Preset::Fm => &[&["preset", "inputs", "embedding_dim"], TABLES],
                     Preset::Deepfm => &[&["preset", "inputs", "embedding_dim"], HIDDEN, TABLES],
                     Preset::Dcn => &[
@@ -172,7 +204,9 @@ impl ModelSpec {
         };
         let mut given = serde_json::to_value(self)?;
         for common in ["layers", "heads", "class_weights", "watch"] {
-            given[common] = Value::Null;
+            if self.python.is_none() || given[common] == Value::Array(Vec::new()) {
+                given[common] = Value::Null;
+            }
         }
         refuse_keys_besides("model", &owner, &given, &keys.concat())?;
         for (name, sizes) in [
@@ -184,14 +218,16 @@ impl ModelSpec {
                 check_size(&format!("model.{name}[{index}]"), size, MAX_LAYER_WIDTH)?;
             }
         }
-        if let Some(count) = self.cross_layers {
-            check_size("model.cross_layers", count, MAX_CROSS_LAYERS)?;
+        for (key, size, limit) in [
+            ("model.cross_layers", self.cross_layers, MAX_CROSS_LAYERS),
+            ("model.members", self.members, MAX_MEMBERS),
+            ("model.number_dim", self.number_dim, MAX_EMBEDDING_DIM),
+            ("model.embedding_dim", self.embedding_dim, MAX_EMBEDDING_DIM),
+        ] {
+            size.map_or(Ok(()), |size| check_size(key, size, limit))?;
         }
         if let Some(rate) = self.dropout {
             check_dropout("model.dropout", rate)?;
-        }
-        if let Some(dim) = self.embedding_dim {
-            check_size("model.embedding_dim", dim, MAX_EMBEDDING_DIM)?;
         }
         for (feature, &dim) in &self.embeddings {
             check_size(

@@ -1,6 +1,6 @@
 //! The job's `optimizer` section. See `docs/models.md`.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,11 @@ pub struct OptimizerSpec {
     pub clip_norm: Option<f64>,
     /// In a group: the pattern that its variables' names match, such as `wide/*`.
     pub variables: Option<String>,
+    /// In a group: the fewest and the most dimensions that its variables have. A table has 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_dims: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_dims: Option<usize>,
     /// The first group that matches a variable updates it.
     pub groups: Vec<OptimizerSpec>,
 }
@@ -86,17 +91,18 @@ impl Range {
 }
 
 impl OptimizerSpec {
-    pub fn validate(&self) -> Result<()> {
+    /// `is_torch`: it is of a Python model.
+    pub fn validate(&self, is_torch: bool) -> Result<()> {
         for (name, limit) in self.clip_limits() {
             Range::Positive.check(&format!("optimizer.{name}"), limit)?;
         }
-        self.validate_section("optimizer")
+        self.validate_section("optimizer", is_torch)
     }
 
     /// Checks a second optimizer, found under `section`, whose gradients come already clipped.
-    pub fn validate_as(&self, section: &str) -> Result<()> {
+    pub fn validate_as(&self, section: &str, is_torch: bool) -> Result<()> {
         self.refuse_clipping(section)?;
-        self.validate_section(section)
+        self.validate_section(section, is_torch)
     }
 
     fn clip_limits(&self) -> impl Iterator<Item = (&str, f64)> {
@@ -118,12 +124,13 @@ impl OptimizerSpec {
         }
     }
 
-    fn validate_section(&self, section: &str) -> Result<()> {
-        ensure!(
-            self.variables.is_none(),
-            "{section}.variables only applies to a group; move it into an entry of {section}.groups"
-        );
-        self.validate_settings(section)?;
+    fn validate_section(&self, section: &str, is_torch: bool) -> Result<()> {
+        if let Some((key, _)) = self.selectors().next() {
+            bail!(
+                "{section}.{key} only applies to a group; move it into an entry of {section}.groups"
+            );
+        }
+        self.validate_settings(section, is_torch)?;
         for (index, group) in self.groups.iter().enumerate() {
             let key = format!("{section}.groups[{index}]");
             ensure!(
@@ -131,11 +138,14 @@ impl OptimizerSpec {
                 "{key}.groups: groups do not nest; list them all in {section}.groups"
             );
             group.refuse_clipping(&key)?;
-            let pattern = group.variables.as_deref().ok_or_else(|| {
-                anyhow!("{key}.variables is missing; give a name pattern such as \"wide/*\"")
-            })?;
-            patterns::validate(&format!("{key}.variables"), pattern)?;
-            self.complete(group).validate_settings(&key)?;
+            ensure!(
+                group.selectors().next().is_some(),
+                "{key}.variables is missing; give a name pattern such as \"wide/*\", or min_dims or max_dims"
+            );
+            if let Some(pattern) = &group.variables {
+                patterns::validate(&format!("{key}.variables"), pattern)?;
+            }
+            self.complete(group).validate_settings(&key, is_torch)?;
         }
         Ok(())
     }
@@ -144,16 +154,25 @@ impl OptimizerSpec {
         self.kind.unwrap_or(OptimizerKind::Adam)
     }
 
-    /// Whether this group's pattern matches a variable's name.
-    pub fn matches(&self, variable: &str) -> bool {
-        self.variables
-            .as_deref()
-            .is_some_and(|pattern| patterns::matches(pattern, variable))
+    /// The keys by which this group selects, with their values.
+    pub fn selectors(&self) -> impl Iterator<Item = (&str, String)> {
+        let pattern = self.variables.as_ref().map(|text| format!("{text:?}"));
+        let [min, max] = [self.min_dims, self.max_dims].map(|dims| Some(dims?.to_string()));
+        let keys = [("variables", pattern), ("min_dims", min), ("max_dims", max)];
+        keys.into_iter()
+            .filter_map(|(key, value)| Some((key, value?)))
+    }
+
+    /// Whether this group selects a variable of this name and so many dimensions.
+    pub fn matches(&self, variable: &str, dims: usize) -> bool {
+        (self.min_dims.unwrap_or(0)..=self.max_dims.unwrap_or(usize::MAX)).contains(&dims)
+            && (self.variables.as_deref())
+                .is_none_or(|pattern| patterns::matches(pattern, variable))
     }
 
     /// The settings in force for one variable.
-    pub fn for_variable(&self, variable: &str) -> Self {
-        let group = self.groups.iter().find(|group| group.matches(variable));
+    pub fn for_variable(&self, variable: &str, dims: usize) -> Self {
+        let group = (self.groups.iter()).find(|group| group.matches(variable, dims));
         self.complete(group.unwrap_or(&Self::default()))
     }
 
@@ -186,7 +205,7 @@ impl OptimizerSpec {
         }
     }
 
-    fn validate_settings(&self, key: &str) -> Result<()> {
+    fn validate_settings(&self, key: &str, is_torch: bool) -> Result<()> {
         let kind = self.chosen_kind();
         let own: &[&str] = match kind {
             OptimizerKind::Sgd => &[],
@@ -210,7 +229,10 @@ impl OptimizerSpec {
                 "learning_rate_power",
             ],
         };
-        let allowed = [&["learning_rate", "l1", "l2"], own].concat();
+        let mut allowed = [&["learning_rate", "l1", "l2"], own].concat();
+        if is_torch && !matches!(kind, OptimizerKind::Adamw | OptimizerKind::Ftrl) {
+            allowed.push("weight_decay");
+        }
         // Whatever is divided by must not be zero.
         let positive_if = |divides| {
             if divides {

@@ -42,6 +42,7 @@ pub(super) fn validate(job: &Job) -> Result<()> {
         ..
     } = job;
     within("train.epochs", train.epochs, 1..=MAX_EPOCHS)?;
+    within("train.refit_epochs", train.refit_epochs, 1..=MAX_EPOCHS)?;
     within(
         "train.max_steps",
         train.max_steps,
@@ -73,6 +74,7 @@ pub(super) fn validate(job: &Job) -> Result<()> {
     )?;
     within("train.local_steps", train.local_steps, 1..=MAX_LOCAL_STEPS)?;
     within("train.max_staleness", train.max_staleness, 0..=MAX_STEPS)?;
+    job.validate_window()?;
     validate_mode(job)?;
     validate_timeouts(&job.timeouts)
 }
@@ -82,9 +84,6 @@ fn validate_mode(
         train, optimizer, ..
     }: &Job,
 ) -> Result<()> {
-    if let Some(local) = &train.local_optimizer {
-        local.validate_as("train.local_optimizer")?;
-    }
     let mode = train.mode.or(train.implied_mode().map(|(mode, _)| mode));
     let lanes = train
         .batches_per_step

@@ -28,6 +28,7 @@ pub struct ScheduleSpec {
     pub boundaries: Option<Vec<u64>>,
     /// One for each piece.
     pub factors: Option<Vec<f64>>,
+    /// Left out: the steps from the warm-up to the end of `train.epochs`.
     pub decay_steps: Option<u64>,
     /// The factor after each `decay_steps`.
     pub decay_rate: Option<f64>,
@@ -37,16 +38,65 @@ pub struct ScheduleSpec {
     pub final_factor: Option<f64>,
 }
 
+/// The steps over which a job runs through its schedules, and then those of its refit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScheduleSteps {
+    pub first: u64,
+    pub refit: u64,
+}
+
+impl From<u64> for ScheduleSteps {
+    fn from(first: u64) -> Self {
+        Self { first, refit: 0 }
+    }
+}
+
+impl ScheduleSteps {
+    pub fn times(self, factor: u64) -> Self {
+        Self {
+            first: self.first.saturating_mul(factor),
+            refit: self.refit.saturating_mul(factor),
+        }
+    }
+
+    /// The step of the first run whose rate this one takes. Both count from 1.
+    pub fn in_first_run(self, step: u64) -> u64 {
+        match step.checked_sub(self.first + 1) {
+            Some(done) => {
+                1 + (u128::from(done) * u128::from(self.first) / u128::from(self.refit)) as u64
+            }
+            None => step,
+        }
+    }
+}
+
 /// Far above real use, and keeps any sensible rate finite.
 const MAX_FACTOR: f64 = 1e6;
 
 impl ScheduleSpec {
+    /// Whether it decays, and leaves it to the job to say for how long.
+    pub(super) fn follows_the_job(&self) -> bool {
+        matches!(self.kind, ScheduleKind::Exponential | ScheduleKind::Cosine)
+            && self.decay_steps.is_none()
+    }
+
+    /// With its length filled in, in a job of so many steps.
+    pub fn lasting(mut self, steps: u64) -> Self {
+        if self.follows_the_job() {
+            self.decay_steps = Some(steps.saturating_sub(self.warmup_steps).max(1));
+        }
+        self
+    }
+
     pub(super) fn validate(&self, key: &str) -> Result<()> {
         let (required, optional): (&[&str], &[&str]) = match self.kind {
             ScheduleKind::Constant => (&[], &[]),
             ScheduleKind::Piecewise => (&["boundaries", "factors"], &[]),
-            ScheduleKind::Exponential => (&["decay_steps", "decay_rate"], &["staircase"]),
-            ScheduleKind::Cosine => (&["decay_steps"], &["final_factor"]),
+            ScheduleKind::Exponential if self.staircase == Some(true) => {
+                (&["decay_steps", "decay_rate"], &["staircase"])
+            }
+            ScheduleKind::Exponential => (&["decay_rate"], &["decay_steps", "staircase"]),
+            ScheduleKind::Cosine => (&[], &["decay_steps", "final_factor"]),
         };
         let given = [
             ("boundaries", self.boundaries.is_some()),

@@ -36,24 +36,20 @@ fn apply_one(job: &mut Value, set: &str) -> Result<()> {
         Err(_) => text.into(),
     };
     match steps[..] {
-        ["data", "train" | "eval", ..] | ["warm_start", "from"] if value.is_number() => {
-            // A folder may be called 2024.
-            value = text.into();
+        ["data", "train" | "eval" | "replay", ..] | ["warm_start", "from"] => {
+            if value.is_number() {
+                // A folder may be called 2024.
+                value = text.into();
+            }
             anchor(&mut value)?;
         }
-        ["data", "train" | "eval", ..] | ["warm_start", "from"] => anchor(&mut value)?,
         ["warm_start", "pretrained"] => anchor_weights(&mut value)?,
-        ["warm_start"] => {
-            value.get_mut("from").map(anchor).transpose()?;
-            value
-                .get_mut("pretrained")
-                .map(anchor_weights)
-                .transpose()?;
-        }
-        ["data"] => {
-            for split in ["train", "eval"] {
-                value.get_mut(split).map(anchor).transpose()?;
+        ["data" | "warm_start"] => {
+            for key in ["train", "eval", "replay", "from"] {
+                value.get_mut(key).map(anchor).transpose()?;
             }
+            let weights = value.get_mut("pretrained");
+            weights.map(anchor_weights).transpose()?;
         }
         _ => {}
     }
@@ -64,8 +60,7 @@ fn apply_one(job: &mut Value, set: &str) -> Result<()> {
 fn anchor(paths: &mut Value) -> Result<()> {
     match paths {
         Value::String(path) if !path.is_empty() => {
-            let absolute =
-                crate::storage::absolute(path.as_ref()).context("no working directory")?;
+            let absolute = crate::storage::absolute(path.as_ref())?;
             *path = absolute.to_string_lossy().into_owned();
             Ok(())
         }

@@ -37,7 +37,6 @@ fn files_in_any_unicode_encoding_give_one_job() {
         marked.clone().into_bytes(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        JOB.encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ];
     for bytes in encodings {
         fs::write(&path, bytes).unwrap();
@@ -158,6 +157,8 @@ fn only_paths_in_sets_start_at_the_working_directory() {
         with(&["data.train=2024"]).unwrap().data.unwrap().train,
         [here("2024")]
     );
+    let replaying = with(&["data.follow=true", "data.replay=run"]).unwrap();
+    assert_eq!(replaying.replay(), Some(&*here("run")));
 }
 
 #[test]

@@ -3,24 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::OptimizerSpec;
-
-/// How the gradients of a window of local steps become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum WindowSum {
-    Sum,
-    Mean,
-}
-
-/// How weights and gradients travel in training. Shards always keep `f32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Wire {
-    #[default]
-    F32,
-    Bf16,
-}
+use super::{OptimizerSpec, WindowKind};
+use crate::kernels::Precision;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -36,6 +20,9 @@ pub struct TrainSpec {
     pub mode: Option<Mode>,
     /// Left out: one epoch, or as many as `max_steps` needs.
     pub epochs: Option<u64>,
+    /// More epochs after the last evaluation, on the held-out rows too. Schedules run once more.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refit_epochs: Option<u64>,
     pub max_steps: Option<u64>,
     pub batch_size: u32,
     /// Sync only. Left out: the number of working processes at the job's first start.
@@ -51,10 +38,13 @@ pub struct TrainSpec {
     pub lane_rates: Vec<f32>,
     /// Batches that a worker trains on a private copy of the weights, for each push.
     pub local_steps: u32,
-    /// Left out: the job's optimizer.
+    /// Left out: the job's optimizer, or Adam if `window` is `change`.
     pub local_optimizer: Option<OptimizerSpec>,
-    pub window: WindowSum,
-    pub wire: Wire,
+    pub window: WindowKind,
+    /// Of the weights and gradients that cross the network.
+    pub wire: Precision,
+    /// Of the factors in training's products, on a processor that is faster in it. Weights and sums are f32.
+    pub precision: Precision,
     pub shuffle: bool,
     pub step_delay_ms: u64,
     pub chief_works: bool,
@@ -69,10 +59,17 @@ impl TrainSpec {
             Some((Mode::Async, "train.overlap"))
         } else if !self.lane_rates.is_empty() {
             Some((Mode::Sync, "train.lane_rates"))
+        } else if self.window == WindowKind::Change {
+            Some((Mode::Sync, "train.window"))
         } else {
             self.batches_per_step
                 .map(|_| (Mode::Sync, "train.batches_per_step"))
         }
+    }
+
+    /// The leader fills in the mode before anything trains.
+    pub fn is_sync(&self) -> bool {
+        self.mode != Some(Mode::Async)
     }
 }
 
@@ -81,6 +78,7 @@ impl Default for TrainSpec {
         Self {
             mode: None,
             epochs: None,
+            refit_epochs: None,
             max_steps: None,
             batch_size: 128,
             batches_per_step: None,
@@ -90,8 +88,9 @@ impl Default for TrainSpec {
             lane_rates: Vec::new(),
             local_steps: 1,
             local_optimizer: None,
-            window: WindowSum::Mean,
-            wire: Wire::F32,
+            window: WindowKind::Mean,
+            wire: Precision::F32,
+            precision: Precision::F32,
             shuffle: true,
             step_delay_ms: 0,
             chief_works: true,
@@ -142,7 +141,7 @@ pub struct TimeoutSpec {
     pub silence_secs: f64,
     /// A process that waits this long for a peer exits with 138.
     pub peer_secs: f64,
-    /// A worker whose read takes this long hands its work back.
+    /// A worker whose read or step takes this long hands its work back.
     pub read_secs: f64,
     /// A job whose members all answer, but that gets no further for this long, exits with 138.
     pub stall_secs: f64,

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Patterns;
+use super::{FeatureSpec, Job, LabelSpec, Patterns};
 use crate::storage;
 
 /// Where the weights come from while `model_dir` has no checkpoint.
@@ -27,6 +27,45 @@ pub struct WarmStartSpec {
     /// Filled in at the first start: for each variable whose Adam state is taken, the steps behind it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub adam_steps: BTreeMap<String, u64>,
+    /// Filled in at the first start: how the source chose its held-out rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holdout: Option<HoldoutKey>,
+}
+
+/// What decides a row's side of `data.holdout`. Warm starts hand it on, so no change of theirs moves a row.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HoldoutKey {
+    pub seed: u64,
+    pub features: Vec<FeatureSpec>,
+    pub labels: Vec<LabelSpec>,
+    /// The largest `data.holdout` whose rows no earlier model has trained on.
+    pub unseen_share: f64,
+}
+
+impl Job {
+    /// `None` without data.
+    pub fn holdout_key(&self) -> Option<HoldoutKey> {
+        let inherited = self
+            .warm_start
+            .as_ref()
+            .and_then(|spec| spec.holdout.clone());
+        inherited.or_else(|| self.own_holdout_key())
+    }
+
+    /// That of a job without a source.
+    pub fn own_holdout_key(&self) -> Option<HoldoutKey> {
+        Some(HoldoutKey {
+            seed: self.seed,
+            features: self.features.clone(),
+            labels: self.data.as_ref()?.labels().cloned().collect(),
+            unseen_share: 1.0,
+        })
+    }
+
+    pub fn held_out_share(&self) -> Option<f64> {
+        self.data.as_ref()?.held_out_share()
+    }
 }
 
 impl Default for WarmStartSpec {
@@ -38,6 +77,7 @@ impl Default for WarmStartSpec {
             exclude: Patterns::default(),
             optimizer_state: true,
             adam_steps: BTreeMap::new(),
+            holdout: None,
         }
     }
 }
@@ -61,6 +101,9 @@ fn is_hub_name(name: &str) -> bool {
 
 impl WarmStartSpec {
     pub fn validate(&self) -> Result<()> {
+        for path in self.from.iter().chain(&self.pretrained) {
+            storage::check_scheme(path.as_ref()).context("warm_start")?;
+        }
         match (&self.from, &self.pretrained) {
             (Some(_), Some(_)) => bail!(
                 "warm_start has both from and pretrained; keep one, and set the other to null"

@@ -27,7 +27,7 @@ pub(super) fn block<const N: usize>(values: &[f32], at: usize) -> [f32; N] {
 
 /// Replaces `N` values from `at`, each by a function of its lane and its old value.
 #[inline(always)]
-pub(super) fn change<const N: usize>(
+pub(super) fn map_block<const N: usize>(
     values: &mut [f32],
     at: usize,
     mut new: impl FnMut(usize, f32) -> f32,

@@ -3,17 +3,23 @@
 
 use std::array;
 
-use super::floats::Floats;
-use super::matrix::{Finish, product, scattered_product};
+use super::arrays::matrix;
+use super::bf16::Precision;
+use super::buffer::AlignedVec;
+use super::matrix::{Epilogue, matmul, scattered_matmul};
 use super::sliding::{Sliding, positions};
-use super::threads::share;
-use super::view::{Axis, View, matrix};
+use super::threads::parallel_for;
+use super::view::{Axis, View};
+use super::winograd::Winograd;
 
 #[derive(Clone, Copy)]
 pub struct Convolution {
     pub window: Sliding,
     pub inputs: usize,
     pub outputs: usize,
+    pub precision: Precision,
+    /// Only training may use Winograd's sums, which round otherwise than an exported model's.
+    pub is_training: bool,
 }
 
 /// A batch of volumes.
@@ -57,7 +63,7 @@ impl<'a> Volumes<'a> {
     }
 
     /// With zeros all around, copied to `scratch` if there are any to add.
-    fn padded(self, before: [usize; 3], after: [usize; 3], scratch: &'a mut Floats) -> Self {
+    fn padded(self, before: [usize; 3], after: [usize; 3], scratch: &'a mut AlignedVec) -> Self {
         let sides = array::from_fn(|at| before[at] + self.sides[at] + after[at]);
         if sides == self.sides {
             return self;
@@ -67,7 +73,7 @@ impl<'a> Volumes<'a> {
         let pieces = out
             .chunks_mut(to[0] as usize)
             .zip(self.values.chunks(from[0] as usize));
-        share(2 * self.values.len(), pieces, |(out, volume)| {
+        parallel_for(2 * self.values.len(), pieces, |(out, volume)| {
             let (lines, mut end) = (positions([self.sides[0], self.sides[1], 1]), 0);
             for (position, line) in lines.zip(volume.chunks(from[2] as usize)) {
                 let start = offset(to, position) + offset(to, before);
@@ -97,26 +103,18 @@ struct Phase {
 
 impl Convolution {
     /// A row for each output position, and a column for each tap and input channel.
-    fn patches<'a>(&self, input: &'a [f32], scratch: &'a mut Floats) -> View<'a> {
-        let Sliding {
-            input: sides,
-            size,
-            stride,
-            padding,
-        } = self.window;
+    fn patches<'a>(&self, input: &'a [f32], scratch: &'a mut AlignedVec) -> View<'a> {
+        let window = self.window;
         let input = Volumes {
             values: input,
-            sides,
+            sides: window.input,
             channels: self.inputs,
-        }
-        .padded(padding, padding, scratch);
-        let rows = grid(input.count(), input.strides(), self.window.output(), stride);
-        View::new(
-            input.values,
-            0,
-            rows,
-            patch(input.strides(), size, [1; 3], self.inputs),
-        )
+        };
+        let input = input.padded(window.padding, window.padding, scratch);
+        let strides = input.strides();
+        let rows = grid(input.count(), strides, window.output(), window.stride);
+        let columns = patch(strides, window.size, [1; 3], self.inputs);
+        View::new(input.values, 0, rows, columns)
     }
 
     pub fn forward(
@@ -124,14 +122,19 @@ impl Convolution {
         out: &mut [f32],
         input: &[f32],
         kernel: &[f32],
-        finish: Finish,
-        scratch: &mut Floats,
+        epilogue: Epilogue,
+        scratch: &mut AlignedVec,
     ) {
-        product(
+        if let Some(winograd) = Winograd::forward(self, input.len()) {
+            return winograd.run(out, input, kernel, epilogue);
+        }
+        let patches = self.patches(input, scratch);
+        matmul(
             out,
-            self.patches(input, scratch),
+            patches,
             matrix(kernel, self.outputs),
-            finish,
+            epilogue,
+            self.precision,
         );
     }
 
@@ -140,28 +143,21 @@ impl Convolution {
         out: &mut [f32],
         input: &[f32],
         gradient: &[f32],
-        scratch: &mut Floats,
+        scratch: &mut AlignedVec,
     ) {
-        product(
-            out,
-            self.patches(input, scratch).t(),
-            matrix(gradient, self.outputs),
-            Finish::default(),
-        );
+        let patches = self.patches(input, scratch).t();
+        let gradient = matrix(gradient, self.outputs);
+        matmul(out, patches, gradient, Epilogue::default(), self.precision);
     }
 
     fn phase(&self, side: usize, remainder: usize) -> Phase {
-        let Sliding {
-            input,
-            size,
-            stride,
-            padding,
-        } = self.window;
-        let (stride, shifted) = (stride[side], remainder + padding[side]);
+        let window = self.window;
+        let (input, size) = (window.input[side], window.size[side]);
+        let (stride, shifted) = (window.stride[side], remainder + window.padding[side]);
         Phase {
-            inputs: input[side].saturating_sub(remainder).div_ceil(stride),
+            inputs: input.saturating_sub(remainder).div_ceil(stride),
             first_tap: shifted % stride,
-            taps: size[side].saturating_sub(shifted % stride).div_ceil(stride),
+            taps: size.saturating_sub(shifted % stride).div_ceil(stride),
             output: shifted / stride,
         }
     }
@@ -172,13 +168,16 @@ impl Convolution {
         out: &mut [f32],
         gradient: &[f32],
         kernel: &[f32],
-        scratch: &mut Floats,
+        scratch: &mut AlignedVec,
     ) {
+        if let Some(winograd) = Winograd::forward(self, out.len()) {
+            return (winograd.backward()).run(out, gradient, kernel, Epilogue::default());
+        }
         let (window, sides) = (self.window, self.window.output());
         let furthest = |reach: &dyn Fn(usize, Phase) -> usize| -> [usize; 3] {
             array::from_fn(|side| {
                 (0..window.stride[side])
-                    .fold(0, |most, at| most.max(reach(side, self.phase(side, at))))
+                    .fold(0, |max, at| max.max(reach(side, self.phase(side, at))))
             })
         };
         let before = furthest(&|_, phase| phase.taps.saturating_sub(1 + phase.output));
@@ -193,39 +192,42 @@ impl Convolution {
         if (0..3).any(|side| window.size[side] < window.stride[side]) {
             out.fill(0.0);
         }
-        let (count, of_gradient) = (gradient.count(), gradient.strides());
-        let (of_input, of_kernel) = (
-            strides(window.input, self.inputs),
-            strides(window.size, self.inputs * self.outputs),
-        );
+        let (count, grad_strides) = (gradient.count(), gradient.strides());
+        let in_strides = strides(window.input, self.inputs);
+        let kernel_strides = strides(window.size, self.inputs * self.outputs);
         for remainders in positions(window.stride) {
             let phases: [Phase; 3] = array::from_fn(|side| self.phase(side, remainders[side]));
-            let (inputs, taps) = (
-                phases.map(|phase| phase.inputs),
-                phases.map(|phase| phase.taps),
-            );
+            let inputs = phases.map(|phase| phase.inputs);
+            let taps = phases.map(|phase| phase.taps);
             if inputs.contains(&0) || taps.contains(&0) {
                 continue;
             }
             let left = View::new(
                 gradient.values,
-                offset(of_gradient, before) + offset(of_gradient, phases.map(|phase| phase.output)),
-                grid(count, of_gradient, inputs, [1; 3]),
-                patch(of_gradient, taps, [-1; 3], self.outputs),
+                offset(grad_strides, before)
+                    + offset(grad_strides, phases.map(|phase| phase.output)),
+                grid(count, grad_strides, inputs, [1; 3]),
+                patch(grad_strides, taps, [-1; 3], self.outputs),
             );
             let right = View::new(
                 kernel,
-                offset(of_kernel, phases.map(|phase| phase.first_tap)),
+                offset(kernel_strides, phases.map(|phase| phase.first_tap)),
                 patch(
-                    of_kernel,
+                    kernel_strides,
                     taps,
                     window.stride.map(|stride| stride as isize),
                     self.outputs,
                 ),
                 Axis::plain(self.inputs, self.outputs),
             );
-            let rows = grid(count, of_input, inputs, window.stride);
-            scattered_product(&mut out[offset(of_input, remainders)..], rows, left, right);
+            let rows = grid(count, in_strides, inputs, window.stride);
+            scattered_matmul(
+                &mut out[offset(in_strides, remainders)..],
+                rows,
+                left,
+                right,
+                self.precision,
+            );
         }
     }
 }

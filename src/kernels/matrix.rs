@@ -3,16 +3,19 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::floats::Floats;
+use super::bf16::Precision;
+use super::buffer::AlignedVec;
 use super::sparse;
-use super::threads::{share, threads_for};
+use super::threads::{parallel_for, threads_for};
 use super::tile::{self, Piece};
 use super::vector::add_scaled;
 use super::view::{Axis, View, is_inside};
 
-/// The terms that are added in one go, so that a few rows of them stay in the first cache.
+/// The terms that are added in one go, so that a few rows of them stay in the L1 cache.
 const MAX_DEPTH: usize = 384;
-/// The values of the right side that are packed at once, so that they stay in the second cache.
+/// The same where each term of the left side takes a cache line of its own.
+const MAX_STRIDED_DEPTH: usize = 128;
+/// The values of the right side that are packed at once, so that they stay in the L2 cache.
 const MAX_PACKED: usize = 48 << 10;
 const MAX_PIECE_ROWS: usize = 1536;
 /// Multiples of the tiles on every CPU.
@@ -27,48 +30,48 @@ pub(super) const TERMS_PER_VALUE: usize = 16;
 
 /// What a product does to each row while it is still in registers.
 #[derive(Clone, Copy, Default)]
-pub struct Finish<'a> {
+pub struct Epilogue<'a> {
     pub bias: Option<&'a [f32]>,
     /// Values are clamped between zero and this. NaN stays NaN.
     pub ceiling: Option<f32>,
 }
 
+impl Epilogue<'_> {
+    pub(super) fn is_none(&self) -> bool {
+        self.bias.is_none() && self.ceiling.is_none()
+    }
+}
+
 thread_local! {
-    static PARTS: RefCell<Floats> = RefCell::default();
+    static PARTS: RefCell<AlignedVec> = RefCell::default();
 }
 
 /// Writes `left × right` to `out`, row after row. Each sum has one order on any number of threads.
-pub fn product<'a>(
+pub fn matmul<'a>(
     out: &mut [f32],
     left: impl Into<View<'a>>,
     right: impl Into<View<'a>>,
-    finish: Finish,
+    epilogue: Epilogue,
+    precision: Precision,
 ) {
     let (left, right) = (left.into(), right.into());
     let (rows, depth, columns) = (left.rows.len(), left.columns.len(), right.columns.len());
     assert_eq!(out.len(), rows * columns, "the output fits the product");
-    let is_bare = finish.bias.is_none() && finish.ceiling.is_none();
-    if sparse::suits(&left, &right) {
-        return sparse::product(out, left, right, finish);
-    }
-    if is_bare && sparse::suits(&right.t(), &left.t()) {
-        return sparse::transposed_product(out, left, right);
+    if let Some(side) = sparse::side(&left, &right, epilogue, precision) {
+        return sparse::matmul(out, left, right, epilogue, side);
     }
     let out_rows = Axis::plain(rows, columns);
     let parts = (depth / MIN_PART_DEPTH).min(MAX_PARTS);
-    if parts < 2 || out.len() > MAX_OUTPUTS_TO_CUT || !is_bare {
-        return multiply(out, out_rows, left, right, 0..depth, finish);
+    if parts < 2 || out.len() > MAX_OUTPUTS_TO_CUT || !epilogue.is_none() {
+        return multiply(out, out_rows, left, right, 0..depth, epilogue, precision);
     }
     PARTS.with_borrow_mut(|sums| {
         let sums = sums.fit(parts * out.len());
         let work = out.len() * depth / TERMS_PER_VALUE;
-        share(
-            work,
-            sums.chunks_mut(out.len()).zip(cut(depth, parts, 1)),
-            |(sum, terms)| {
-                multiply(sum, out_rows, left, right, terms, finish);
-            },
-        );
+        let pieces = sums.chunks_mut(out.len()).zip(split(depth, parts, 1));
+        parallel_for(work, pieces, |(sum, terms)| {
+            multiply(sum, out_rows, left, right, terms, epilogue, precision);
+        });
         let (first, rest) = sums.split_at(out.len());
         out.copy_from_slice(first);
         rest.chunks(first.len())
@@ -76,20 +79,20 @@ pub fn product<'a>(
     });
 }
 
-/// Like [`product`], with each row at its place in `out_rows`. The rest of `out` stays as it is.
-pub fn scattered_product(out: &mut [f32], out_rows: Axis, left: View, right: View) {
-    multiply(
-        out,
-        out_rows,
-        left,
-        right,
-        0..left.columns.len(),
-        Finish::default(),
-    );
+/// Like [`matmul`], with each row at its place in `out_rows`. The rest of `out` stays as it is.
+pub fn scattered_matmul(
+    out: &mut [f32],
+    out_rows: Axis,
+    left: View,
+    right: View,
+    precision: Precision,
+) {
+    let (terms, epilogue) = (0..left.columns.len(), Epilogue::default());
+    multiply(out, out_rows, left, right, terms, epilogue, precision);
 }
 
 /// `count` or fewer ranges of about one length, which start at multiples of `grain`.
-pub(super) fn cut(
+pub(super) fn split(
     len: usize,
     count: usize,
     grain: usize,
@@ -112,7 +115,8 @@ pub(super) fn multiply(
     left: View,
     right: View,
     terms: Range<usize>,
-    finish: Finish,
+    epilogue: Epilogue,
+    precision: Precision,
 ) {
     let (rows, columns) = (left.rows.len(), right.columns.len());
     if rows == 0 || columns == 0 {
@@ -124,11 +128,15 @@ pub(super) fn multiply(
     );
     assert!(
         out_rows.len() == rows
-            && out_rows.keeps_apart(columns)
+            && out_rows.is_disjoint(columns)
             && is_inside(out.len(), 0, &out_rows, &Axis::plain(columns, 1)),
         "the output has a place of its own for each row"
     );
-    let passes = terms.len().div_ceil(MAX_DEPTH);
+    let precision = precision.for_sides([rows, terms.len(), columns]);
+    let passes = terms.len().div_ceil(match left.columns.stride() {
+        1 => MAX_DEPTH,
+        _ => MAX_STRIDED_DEPTH,
+    });
     let work = rows * columns * terms.len().div_ceil(TERMS_PER_VALUE);
     let threads = threads_for(work);
     let mut across = columns.div_ceil(MAX_PACKED / terms.len().div_ceil(passes));
@@ -142,10 +150,10 @@ pub(super) fn multiply(
         }
     }
     let out = &Output(out.as_mut_ptr());
-    let pieces = cut(rows, down, ROW_GRAIN).flat_map(|rows| {
-        cut(columns, across, COLUMN_GRAIN).map(move |columns| (rows.clone(), columns))
+    let pieces = split(rows, down, ROW_GRAIN).flat_map(|rows| {
+        split(columns, across, COLUMN_GRAIN).map(move |columns| (rows.clone(), columns))
     });
-    share(work, pieces, |(rows, columns)| {
+    parallel_for(work, pieces, |(rows, columns)| {
         let piece = Piece {
             out: *out,
             out_rows,
@@ -155,7 +163,8 @@ pub(super) fn multiply(
             columns,
             terms: terms.clone(),
             passes,
-            finish,
+            epilogue,
+            precision,
         };
         // SAFETY: the rows of the output were checked to lie inside it and apart, it is borrowed
         // mutably, and no two pieces share a row and a column.

@@ -1,14 +1,18 @@
 //! Matrix products, vector loops and seeded randomness. No result depends on the thread count.
 
+mod arrays;
+mod bf16;
 mod blocks;
-mod columns;
+mod buffer;
+mod channels;
 pub mod convolution;
-mod floats;
 mod matrix;
 pub mod neighbours;
 pub mod normalization;
+pub mod normalized_depthwise;
 mod pack;
 mod pooled;
+mod processor;
 mod random;
 mod sliding;
 mod sparse;
@@ -16,22 +20,24 @@ mod threads;
 mod tile;
 mod vector;
 mod view;
+mod winograd;
 
-pub use columns::Columns;
-pub use floats::{Floats, recycle, recycled};
-pub use matrix::{Finish, product};
-pub use pooled::Pooled;
+pub use arrays::{flat, flat_mut, matrix, matrix_mut, rows, rows_mut};
+pub use bf16::Precision;
+pub use buffer::{AlignedVec, recycle, recycled};
+pub use channels::PerChannel;
+pub use matrix::{Epilogue, matmul};
+pub use pooled::MaxPoolGradient;
 pub use random::{
     GOLDEN_GAMMA, Rng, SCRAMBLE_MULTIPLIERS, SCRAMBLE_SHIFTS, mix, mix_name, shuffle, unit,
 };
 pub use sliding::Sliding;
 #[cfg(test)]
 pub use threads::on_threads;
-pub use threads::{set_threads, share};
+pub use threads::{parallel_for, set_threads};
 pub use vector::{
     add_scaled, all_finite, clamp, flush, prefetch, scale_into, sum_of_squares, vectorized,
 };
-pub use view::matrix;
 
 #[cfg(test)]
 mod tests;

@@ -3,10 +3,10 @@
 
 use std::array;
 
-use super::blocks::{block, by_blocks, change};
-use super::matrix::cut;
+use super::blocks::{block, by_blocks, map_block};
+use super::matrix::split;
 use super::sliding::{Sliding, positions};
-use super::threads::share;
+use super::threads::parallel_for;
 use super::vector::{add_scaled, vectorized};
 
 /// The values that one thread takes at a time.
@@ -14,35 +14,36 @@ const PIECE_LEN: usize = 16 << 10;
 /// A kernel's gradient is summed in this many parts, on any number of threads.
 const PARTS: usize = 16;
 
+/// A position on the other side of a layer, and the tap of the window that leads to it.
 #[derive(Clone, Copy, Debug)]
-struct Link {
+struct Edge {
     tap: u32,
     position: u32,
 }
 
 /// For each position on one side of a layer, those that it meets on the other.
 #[derive(Debug)]
-struct Links {
+struct Adjacency {
     starts: Vec<usize>,
-    links: Vec<Link>,
+    edges: Vec<Edge>,
     other_positions: usize,
 }
 
 #[derive(Debug)]
 pub struct Neighbours {
-    of_outputs: Links,
-    of_inputs: Links,
+    of_outputs: Adjacency,
+    of_inputs: Adjacency,
     channels: usize,
 }
 
-impl Links {
-    fn new(mut pairs: Vec<(u32, Link)>, positions: usize, other_positions: usize) -> Self {
+impl Adjacency {
+    fn new(mut pairs: Vec<(u32, Edge)>, positions: usize, other_positions: usize) -> Self {
         pairs.sort_by_key(|(position, _)| *position);
         let starts = (0..=positions)
             .map(|at| pairs.partition_point(|(position, _)| (*position as usize) < at));
         Self {
             starts: starts.collect(),
-            links: pairs.iter().map(|(_, link)| *link).collect(),
+            edges: pairs.iter().map(|(_, edge)| *edge).collect(),
             other_positions,
         }
     }
@@ -51,9 +52,9 @@ impl Links {
         self.starts.len() - 1
     }
 
-    /// From position `first` of a batch on: the links of each, and where its volume starts on the other side.
+    /// From position `first` of a batch on: the edges of each, and where its volume starts on the other side.
     #[inline(always)]
-    fn from(&self, first: usize) -> impl Iterator<Item = (&[Link], usize)> {
+    fn from(&self, first: usize) -> impl Iterator<Item = (&[Edge], usize)> {
         let (mut volume, mut at) = (first / self.positions(), first % self.positions());
         std::iter::repeat_with(move || {
             if at == self.positions() {
@@ -61,33 +62,33 @@ impl Links {
             }
             at += 1;
             (
-                &self.links[self.starts[at - 1]..self.starts[at]],
+                &self.edges[self.starts[at - 1]..self.starts[at]],
                 volume * self.other_positions,
             )
         })
     }
 
-    /// Calls `each` with every position's channels in `out`, its links and its volume of `other`.
+    /// Calls `each` with every position's channels in `out`, its edges and its volume of `other`.
     fn fill(
         &self,
         out: &mut [f32],
         other: &[f32],
         channels: usize,
-        each: impl Fn(&mut [f32], &[Link], &[f32]) + Sync,
+        each: impl Fn(&mut [f32], &[Edge], &[f32]) + Sync,
     ) {
         let per_piece = PIECE_LEN.div_ceil(channels);
-        share(
+        parallel_for(
             out.len() + other.len(),
             out.chunks_mut(per_piece * channels).enumerate(),
             |(piece, out)| {
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (out, (links, start)) in out
+                        for (out, (edges, start)) in out
                             .chunks_exact_mut(channels)
                             .zip(self.from(piece * per_piece))
                         {
-                            each(out, links, &other[start * channels..]);
+                            each(out, edges, &other[start * channels..]);
                         }
                     },
                 );
@@ -101,13 +102,15 @@ impl Links {
             other,
             channels,
             #[inline(always)]
-            |out, links, volume| {
+            |out, edges, volume| {
                 by_blocks!(channels, |at, N| {
                     let mut sums = [0.0; N];
-                    for link in links {
-                        let values = block::<N>(volume, link.position as usize * channels + at);
-                        let weights = block::<N>(kernel, link.tap as usize * channels + at);
-                        change::<N>(&mut sums, 0, |lane, sum| sum + values[lane] * weights[lane]);
+                    for edge in edges {
+                        let values = block::<N>(volume, edge.position as usize * channels + at);
+                        let weights = block::<N>(kernel, edge.tap as usize * channels + at);
+                        map_block::<N>(&mut sums, 0, |lane, sum| {
+                            sum + values[lane] * weights[lane]
+                        });
                     }
                     out[at..][..N].copy_from_slice(&sums);
                 });
@@ -127,17 +130,17 @@ impl Neighbours {
                 if (0..3).all(|at| place[at] < window.input[at]) {
                     let position = ((place[0] * window.input[1] + place[1]) * window.input[2]
                         + place[2]) as u32;
-                    pairs.push((output, Link { tap, position }));
+                    pairs.push((output, Edge { tap, position }));
                 }
             }
         }
-        let turned = pairs
+        let reversed = pairs
             .iter()
-            .map(|&(position, link)| (link.position, Link { position, ..link }));
+            .map(|&(position, edge)| (edge.position, Edge { position, ..edge }));
         let [inputs, outputs] = [window.input, window.output()].map(|sides| sides.iter().product());
         Self {
-            of_inputs: Links::new(turned.collect(), inputs, outputs),
-            of_outputs: Links::new(pairs, outputs, inputs),
+            of_inputs: Adjacency::new(reversed.collect(), inputs, outputs),
+            of_outputs: Adjacency::new(pairs, outputs, inputs),
             channels,
         }
     }
@@ -157,33 +160,10 @@ impl Neighbours {
         let (channels, mut parts) = (self.channels, vec![0.0; PARTS * out.len()]);
         let pieces = parts
             .chunks_mut(out.len())
-            .zip(cut(gradient.len() / channels, PARTS, 1));
-        share(input.len() + gradient.len(), pieces, |(sums, positions)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    let gradients = gradient[positions.start * channels..positions.end * channels]
-                        .chunks_exact(channels);
-                    for (gradient, (links, start)) in
-                        gradients.zip(self.of_outputs.from(positions.start))
-                    {
-                        by_blocks!(channels, |at, N| {
-                            let slopes = block::<N>(gradient, at);
-                            for link in links {
-                                let values = block::<N>(
-                                    input,
-                                    (start + link.position as usize) * channels + at,
-                                );
-                                change::<N>(
-                                    sums,
-                                    link.tap as usize * channels + at,
-                                    |lane, sum| sum + values[lane] * slopes[lane],
-                                );
-                            }
-                        });
-                    }
-                },
-            );
+            .zip(split(gradient.len() / channels, PARTS, 1));
+        parallel_for(input.len() + gradient.len(), pieces, |(sums, positions)| {
+            let gradient = &gradient[positions.start * channels..positions.end * channels];
+            self.add_kernel_gradient(sums, input, gradient, positions.start);
         });
         out.fill(0.0);
         parts
@@ -191,24 +171,54 @@ impl Neighbours {
             .for_each(|part| add_scaled(out, part, 1.0));
     }
 
+    /// `gradient` is that of the outputs from position `first` of the batch on.
+    pub(super) fn add_kernel_gradient(
+        &self,
+        sums: &mut [f32],
+        input: &[f32],
+        gradient: &[f32],
+        first: usize,
+    ) {
+        let channels = self.channels;
+        let outputs = (gradient.chunks_exact(channels)).zip(self.of_outputs.from(first));
+        vectorized(
+            #[inline(always)]
+            || {
+                for (gradient, (edges, start)) in outputs {
+                    let volume = &input[start * channels..];
+                    by_blocks!(channels, |at, N| {
+                        let grads = block::<N>(gradient, at);
+                        for edge in edges {
+                            let values = block::<N>(volume, edge.position as usize * channels + at);
+                            let place = edge.tap as usize * channels + at;
+                            map_block::<N>(sums, place, |lane, sum| {
+                                sum + values[lane] * grads[lane]
+                            });
+                        }
+                    });
+                }
+            },
+        );
+    }
+
     /// Padding takes no part, and a value that is not finite gives NaN.
-    pub fn maxima(&self, out: &mut [f32], input: &[f32]) {
+    pub fn max_pool(&self, out: &mut [f32], input: &[f32]) {
         self.pool(
             out,
             input,
             f32::NEG_INFINITY,
             #[inline(always)]
-            |most, value, _| (if value > most { value } else { most }) + value * 0.0,
+            |max, value, _| (if value > max { value } else { max }) + value * 0.0,
         );
     }
 
-    pub fn means(&self, out: &mut [f32], input: &[f32]) {
+    pub fn avg_pool(&self, out: &mut [f32], input: &[f32]) {
         self.pool(
             out,
             input,
             0.0,
             #[inline(always)]
-            |sum, value, share| sum + value * share,
+            |sum, value, scale| sum + value * scale,
         );
     }
 
@@ -225,15 +235,15 @@ impl Neighbours {
             input,
             channels,
             #[inline(always)]
-            |out, links, volume| {
-                let share = (links.len() as f32).recip();
-                let values = |link: &Link| &volume[link.position as usize * channels..][..channels];
-                for (out, &value) in out.iter_mut().zip(values(&links[0])) {
-                    *out = join(start, value, share);
+            |out, edges, volume| {
+                let scale = (edges.len() as f32).recip();
+                let values = |edge: &Edge| &volume[edge.position as usize * channels..][..channels];
+                for (out, &value) in out.iter_mut().zip(values(&edges[0])) {
+                    *out = join(start, value, scale);
                 }
-                for link in &links[1..] {
-                    for (out, &value) in out.iter_mut().zip(values(link)) {
-                        *out = join(*out, value, share);
+                for edge in &edges[1..] {
+                    for (out, &value) in out.iter_mut().zip(values(edge)) {
+                        *out = join(*out, value, scale);
                     }
                 }
             },
@@ -247,28 +257,22 @@ impl Neighbours {
 
     /// For one output and each channel, the first input of `volume` that has the maximum.
     #[inline(always)]
-    pub(super) fn winners(
-        &self,
-        output: usize,
-        volume: &[f32],
-        maxima: &[f32],
-        winners: &mut [u32],
-    ) {
-        let Links { starts, links, .. } = &self.of_outputs;
-        let links = &links[starts[output]..starts[output + 1]];
+    pub(super) fn argmax(&self, output: usize, volume: &[f32], maxima: &[f32], argmax: &mut [u32]) {
+        let Adjacency { starts, edges, .. } = &self.of_outputs;
+        let edges = &edges[starts[output]..starts[output + 1]];
         by_blocks!(self.channels, |at, N| {
-            let (most, mut found) = (block::<N>(maxima, at), [links[0].position; N]);
-            for link in links.iter().rev() {
-                let values = block::<N>(volume, link.position as usize * self.channels + at);
+            let (max, mut found) = (block::<N>(maxima, at), [edges[0].position; N]);
+            for edge in edges.iter().rev() {
+                let values = block::<N>(volume, edge.position as usize * self.channels + at);
                 for lane in 0..N {
-                    found[lane] = if values[lane] == most[lane] {
-                        link.position
+                    found[lane] = if values[lane] == max[lane] {
+                        edge.position
                     } else {
                         found[lane]
                     };
                 }
             }
-            winners[at..][..N].copy_from_slice(&found);
+            argmax[at..][..N].copy_from_slice(&found);
         });
     }
 
@@ -282,8 +286,8 @@ impl Neighbours {
     ) {
         let channels = self.channels;
         let [inputs, outputs] =
-            [&self.of_inputs, &self.of_outputs].map(|links| links.positions() * channels);
-        share(
+            [&self.of_inputs, &self.of_outputs].map(|edges| edges.positions() * channels);
+        parallel_for(
             2 * out.len(),
             out.chunks_mut(inputs)
                 .zip(gradient.chunks(outputs))
@@ -293,35 +297,31 @@ impl Neighbours {
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (first, (links, _)) in
+                        for (first, (edges, _)) in
                             (0..outputs).step_by(channels).zip(self.of_outputs.from(0))
                         {
-                            let share = (links.len() as f32).recip();
+                            let scale = (edges.len() as f32).recip();
                             by_blocks!(channels, |at, N| {
-                                let mut slopes = block::<N>(gradient, first + at);
-                                for link in links {
-                                    let place = link.position as usize * channels + at;
+                                let mut grads = block::<N>(gradient, first + at);
+                                for edge in edges {
+                                    let place = edge.position as usize * channels + at;
                                     let Some((input, output)) = maxima else {
-                                        change::<N>(out, place, |lane, sum| {
-                                            sum + slopes[lane] * share
+                                        map_block::<N>(out, place, |lane, sum| {
+                                            sum + grads[lane] * scale
                                         });
                                         continue;
                                     };
                                     let values = block::<N>(input, volume * inputs + place);
-                                    let most = block::<N>(output, volume * outputs + first + at);
-                                    change::<N>(out, place, |lane, sum| {
-                                        sum + if values[lane] == most[lane] {
-                                            slopes[lane]
+                                    let max = block::<N>(output, volume * outputs + first + at);
+                                    map_block::<N>(out, place, |lane, sum| {
+                                        sum + if values[lane] == max[lane] {
+                                            grads[lane]
                                         } else {
                                             0.0
                                         }
                                     });
-                                    change::<N>(&mut slopes, 0, |lane, slope| {
-                                        if values[lane] == most[lane] {
-                                            0.0
-                                        } else {
-                                            slope
-                                        }
+                                    map_block::<N>(&mut grads, 0, |lane, grad| {
+                                        if values[lane] == max[lane] { 0.0 } else { grad }
                                     });
                                 }
                             });

@@ -1,8 +1,8 @@
 //! Batch normalisation, with the ReLU or ReLU6 after it in the same pass.
 
-use super::blocks::{block, by_blocks, change};
-use super::columns::Columns;
-use super::threads::share;
+use super::blocks::{block, by_blocks, map_block};
+use super::channels::PerChannel;
+use super::threads::parallel_for;
 use super::vector::{clamp, vectorized};
 
 /// For each channel, the mean and the variance of the whole population.
@@ -14,30 +14,27 @@ pub struct Moments {
 
 impl Moments {
     pub fn of(values: &[f32], channels: usize) -> Self {
-        let (columns, rows) = (
-            Columns::new(channels, values.len()),
-            values.len() / channels,
-        );
+        let layout = PerChannel::new(channels, values.len());
+        let rows = values.len() / channels;
         // Measured from a rough mean, the squares lose no digits to it.
-        let some: Vec<_> = values.chunks(channels).step_by((rows / 16) | 1).collect();
-        let rough =
-            columns.spread(|at| some.iter().map(|row| row[at]).sum::<f32>() / some.len() as f32);
-        let [sums, squares] =
-            columns.sums(values.chunks(columns.piece), |piece, [sums, squares]| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        for line in piece.chunks(columns.line) {
-                            for (((value, rough), sum), square) in
-                                line.iter().zip(&rough).zip(&mut *sums).zip(&mut *squares)
-                            {
-                                *sum += value - rough;
-                                *square += (value - rough) * (value - rough);
-                            }
+        let sample: Vec<_> = values.chunks(channels).step_by((rows / 16) | 1).collect();
+        let rough = layout
+            .broadcast(|at| sample.iter().map(|row| row[at]).sum::<f32>() / sample.len() as f32);
+        let [sums, squares] = layout.sums(values.chunks(layout.piece), |piece, [sums, squares]| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for group in piece.chunks(layout.group) {
+                        for (((value, rough), sum), square) in
+                            group.iter().zip(&rough).zip(&mut *sums).zip(&mut *squares)
+                        {
+                            *sum += value - rough;
+                            *square += (value - rough) * (value - rough);
                         }
-                    },
-                );
-            });
+                    }
+                },
+            );
+        });
         let moments = (0..channels).map(|at| {
             let shift = sums[at] / rows as f64;
             let variance = squares[at] / rows as f64 - shift * shift;
@@ -60,163 +57,159 @@ pub struct Normalization<'a> {
     pub ceiling: Option<f32>,
 }
 
-/// `N` inputs less their mean, and their outputs before any clamp.
-#[inline(always)]
-fn normalized<const N: usize>(
-    input: &[f32],
-    [mean, factor, bias]: [&[f32]; 3],
-    at: usize,
-) -> ([f32; N], [f32; N]) {
-    let (mean, factor, mut centred, mut outputs) = (
-        block::<N>(mean, at),
-        block::<N>(factor, at),
-        block(input, at),
-        block(bias, at),
-    );
-    change::<N>(&mut centred, 0, |lane, value| value - mean[lane]);
-    change::<N>(&mut outputs, 0, |lane, bias| {
-        centred[lane] * factor[lane] + bias
-    });
-    (centred, outputs)
+/// For each channel, the sum of the gradients before the clamp, and of their products with the centred inputs.
+pub type GradientSums = [Vec<f64>; 2];
+
+/// An output is (input − mean) × factor + bias, between the limits. Each has a value for every place
+/// in a group. The methods take whole rows, and run on one thread.
+pub(super) struct Affine {
+    mean: Vec<f32>,
+    factor: Vec<f32>,
+    bias: Vec<f32>,
+    limits: (f32, f32),
 }
 
-/// The gradient before the clamp.
-#[inline(always)]
-fn unclamped<const N: usize>(
-    mut slopes: [f32; N],
-    outputs: [f32; N],
-    (floor, ceiling): (f32, f32),
-) -> [f32; N] {
-    change::<N>(&mut slopes, 0, |lane, slope| {
-        if (outputs[lane] > floor) & (outputs[lane] < ceiling) {
-            slope
-        } else {
-            0.0
-        }
-    });
-    slopes
+impl Affine {
+    pub fn apply(&self, out: &mut [f32], input: &[f32]) {
+        let ((floor, ceiling), group) = (self.limits, self.mean.len());
+        vectorized(
+            #[inline(always)]
+            || {
+                for (out, input) in out.chunks_mut(group).zip(input.chunks(group)) {
+                    let steps = (input.iter().zip(&self.mean))
+                        .zip(&self.factor)
+                        .zip(&self.bias);
+                    for ((((value, mean), factor), bias), out) in steps.zip(out) {
+                        let output = (value - mean) * factor + bias;
+                        let output = if output < floor { floor } else { output };
+                        *out = if output > ceiling { ceiling } else { output };
+                    }
+                }
+            },
+        );
+    }
+
+    /// `N` inputs of a group less their mean, and their gradients before the clamp.
+    #[inline(always)]
+    fn undo<const N: usize>(&self, gradient: &[f32], input: &[f32], at: usize) -> [[f32; N]; 2] {
+        let (floor, ceiling) = self.limits;
+        let mean = block::<N>(&self.mean, at);
+        let (factor, bias) = (block::<N>(&self.factor, at), block::<N>(&self.bias, at));
+        let (mut centred, mut grads) = (block(input, at), block(gradient, at));
+        map_block::<N>(&mut centred, 0, |lane, value| value - mean[lane]);
+        map_block::<N>(&mut grads, 0, |lane, grad| {
+            let output = centred[lane] * factor[lane] + bias[lane];
+            if (output > floor) & (output < ceiling) {
+                grad
+            } else {
+                0.0
+            }
+        });
+        [centred, grads]
+    }
+
+    pub fn add_sums(&self, [sums, moments]: [&mut [f32]; 2], gradient: &[f32], input: &[f32]) {
+        let group = self.mean.len();
+        vectorized(
+            #[inline(always)]
+            || {
+                for (gradient, input) in gradient.chunks(group).zip(input.chunks(group)) {
+                    by_blocks!(input.len(), |at, N| {
+                        let [centred, grads] = self.undo::<N>(gradient, input, at);
+                        map_block::<N>(sums, at, |lane, sum| sum + grads[lane]);
+                        map_block::<N>(moments, at, |lane, sum| sum + grads[lane] * centred[lane]);
+                    });
+                }
+            },
+        );
+    }
+
+    /// `shared` is what reaches each input through the batch's mean, and through its variance.
+    fn input_gradient(&self, gradient: &mut [f32], input: &[f32], shared: &[Vec<f32>; 2]) {
+        let group = self.mean.len();
+        vectorized(
+            #[inline(always)]
+            || {
+                for (gradient, input) in gradient.chunks_mut(group).zip(input.chunks(group)) {
+                    by_blocks!(input.len(), |at, N| {
+                        let [centred, grads] = self.undo::<N>(gradient, input, at);
+                        let (mean, var) = (block::<N>(&shared[0], at), block::<N>(&shared[1], at));
+                        let factor = block::<N>(&self.factor, at);
+                        map_block::<N>(gradient, at, |lane, _| {
+                            (grads[lane] - mean[lane] - centred[lane] * var[lane]) * factor[lane]
+                        });
+                    });
+                }
+            },
+        );
+    }
 }
 
 impl Normalization<'_> {
-    fn limits(&self) -> (f32, f32) {
-        self.ceiling
-            .map_or((f32::NEG_INFINITY, f32::INFINITY), |ceiling| (0.0, ceiling))
-    }
-
     fn inverse_deviation(&self, channel: usize) -> f32 {
         (self.moments.variance[channel] + self.epsilon)
             .sqrt()
             .recip()
     }
 
-    /// An output is (input − the first) × the second + the third.
-    fn lines(&self, columns: &Columns) -> [Vec<f32>; 3] {
-        [
-            columns.spread(|at| self.moments.mean[at]),
-            columns.spread(|at| self.scale[at] * self.inverse_deviation(at)),
-            columns.spread(|at| self.bias[at]),
-        ]
+    pub(super) fn affine(&self, layout: &PerChannel) -> Affine {
+        let unlimited = (f32::NEG_INFINITY, f32::INFINITY);
+        Affine {
+            mean: layout.broadcast(|at| self.moments.mean[at]),
+            factor: layout.broadcast(|at| self.scale[at] * self.inverse_deviation(at)),
+            bias: layout.broadcast(|at| self.bias[at]),
+            limits: self.ceiling.map_or(unlimited, |ceiling| (0.0, ceiling)),
+        }
     }
 
     pub fn forward(&self, out: &mut [f32], input: &[f32]) {
-        let columns = Columns::new(self.scale.len(), input.len());
-        let lines = self.lines(&columns);
-        share(
-            2 * input.len(),
-            out.chunks_mut(columns.piece)
-                .zip(input.chunks(columns.piece)),
-            |(out, input)| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        let ((floor, ceiling), [mean, factor, bias]) = (self.limits(), &lines);
-                        for (out, input) in
-                            out.chunks_mut(columns.line).zip(input.chunks(columns.line))
-                        {
-                            let steps = input.iter().zip(mean).zip(factor).zip(bias);
-                            for ((((value, mean), factor), bias), out) in steps.zip(out) {
-                                let output = (value - mean) * factor + bias;
-                                let output = if output < floor { floor } else { output };
-                                *out = if output > ceiling { ceiling } else { output };
-                            }
-                        }
-                    },
-                );
-            },
-        );
+        let layout = PerChannel::new(self.scale.len(), input.len());
+        let affine = self.affine(&layout);
+        let pieces = out.chunks_mut(layout.piece).zip(input.chunks(layout.piece));
+        parallel_for(2 * input.len(), pieces, |(out, input)| {
+            affine.apply(out, input)
+        });
+    }
+
+    pub fn gradient_sums(&self, gradient: &[f32], input: &[f32]) -> GradientSums {
+        let layout = PerChannel::new(self.scale.len(), input.len());
+        let affine = self.affine(&layout);
+        let pieces = (gradient.chunks(layout.piece)).zip(input.chunks(layout.piece));
+        layout.sums(pieces, |(gradient, input), sums| {
+            affine.add_sums(sums, gradient, input);
+        })
     }
 
     /// Turns `gradient` into that of the input, and returns those of the scale and the bias.
-    /// `is_own` says that the moments are those of this input, and so move with it.
-    pub fn backward(&self, gradient: &mut [f32], input: &[f32], is_own: bool) -> [Vec<f32>; 2] {
+    /// `is_training` says that the moments are those of this input, and so depend on it.
+    pub fn backward(
+        &self,
+        gradient: &mut [f32],
+        input: &[f32],
+        [sums, moments]: GradientSums,
+        is_training: bool,
+    ) -> [Vec<f32>; 2] {
         let channels = self.scale.len();
-        let columns = Columns::new(channels, input.len());
-        let lines = self.lines(&columns);
-        let pieces = gradient
-            .chunks(columns.piece)
-            .zip(input.chunks(columns.piece));
-        let [sums, moments] = columns.sums(pieces, |(gradient, input), [sums, moments]| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    let (limits, lines) = (self.limits(), lines.each_ref().map(Vec::as_slice));
-                    for (gradient, input) in gradient
-                        .chunks(columns.line)
-                        .zip(input.chunks(columns.line))
-                    {
-                        by_blocks!(input.len(), |at, N| {
-                            let (centred, outputs) = normalized::<N>(input, lines, at);
-                            let slopes = unclamped(block::<N>(gradient, at), outputs, limits);
-                            change::<N>(sums, at, |lane, sum| sum + slopes[lane]);
-                            change::<N>(moments, at, |lane, sum| {
-                                sum + slopes[lane] * centred[lane]
-                            });
-                        });
-                    }
-                },
-            );
-        });
-        let per_row = if is_own {
-            channels as f64 / input.len() as f64
-        } else {
-            0.0
+        let layout = PerChannel::new(channels, input.len());
+        let affine = self.affine(&layout);
+        let per_row = match is_training {
+            true => channels as f64 / input.len() as f64,
+            false => 0.0,
         };
-        let level = columns.spread(|at| (sums[at] * per_row) as f32);
-        let tilt = columns
-            .spread(|at| (moments[at] * per_row) as f32 * self.inverse_deviation(at).powi(2));
-        share(
-            3 * input.len(),
-            gradient
-                .chunks_mut(columns.piece)
-                .zip(input.chunks(columns.piece))
-                .rev(),
-            |(gradient, input)| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        let (limits, lines) = (self.limits(), lines.each_ref().map(Vec::as_slice));
-                        for (gradient, input) in gradient
-                            .chunks_mut(columns.line)
-                            .zip(input.chunks(columns.line))
-                        {
-                            by_blocks!(input.len(), |at, N| {
-                                let (centred, outputs) = normalized::<N>(input, lines, at);
-                                let slopes = unclamped(block::<N>(gradient, at), outputs, limits);
-                                let (level, tilt) = (block::<N>(&level, at), block::<N>(&tilt, at));
-                                let factor = block::<N>(lines[1], at);
-                                change::<N>(gradient, at, |lane, _| {
-                                    (slopes[lane] - level[lane] - centred[lane] * tilt[lane])
-                                        * factor[lane]
-                                });
-                            });
-                        }
-                    },
-                );
-            },
-        );
-        let of_scale = (0..channels).map(|at| moments[at] as f32 * self.inverse_deviation(at));
+        let shared = [
+            layout.broadcast(|at| (sums[at] * per_row) as f32),
+            layout.broadcast(|at| {
+                (moments[at] * per_row) as f32 * self.inverse_deviation(at).powi(2)
+            }),
+        ];
+        // From the end, which the sums have left in the cache.
+        let pieces = (gradient.chunks_mut(layout.piece)).zip(input.chunks(layout.piece));
+        parallel_for(3 * input.len(), pieces.rev(), |(gradient, input)| {
+            affine.input_gradient(gradient, input, &shared);
+        });
+        let scale_grad = (0..channels).map(|at| moments[at] as f32 * self.inverse_deviation(at));
         [
-            of_scale.collect(),
+            scale_grad.collect(),
             sums.iter().map(|&sum| sum as f32).collect(),
         ]
     }

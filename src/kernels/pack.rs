@@ -1,6 +1,12 @@
 //! Copies a part of a product's right side into the order in which the tiles read it.
 
+use super::blocks::block;
 use super::view::View;
+
+/// Values are transposed in squares of one AVX vector.
+pub(super) const SIDE: usize = 8;
+
+type Square = [[f32; SIDE]; SIDE];
 
 /// Fills `out` with panels of `width` columns, each term after term. Zeros pad the last panel.
 #[inline(always)]
@@ -28,27 +34,26 @@ pub(super) fn pack(out: &mut [f32], width: usize, view: &View, terms: &[isize], 
         }
         return;
     }
+    let transpose = transposer();
     for (panel, columns) in out.chunks_exact_mut(panel_len).zip(columns.chunks(width)) {
-        for (first, columns) in (0..).step_by(4).zip(columns.chunks(4)) {
-            for (out, terms) in panel.chunks_mut(4 * width).zip(terms.chunks(4)) {
-                if let (&[a, b, c, d], &[term, ..]) = (columns, terms)
-                    && terms[1..] == [term + 1, term + 2, term + 3]
-                {
-                    let four = |column| {
-                        *from(term, column)
-                            .first_chunk()
-                            .expect("the view has these terms")
-                    };
-                    for (at, row) in transpose([four(a), four(b), four(c), four(d)])
-                        .iter()
-                        .enumerate()
-                    {
-                        out[at * width + first..][..4].copy_from_slice(row);
-                    }
-                    continue;
+        for (out, terms) in panel.chunks_mut(SIDE * width).zip(terms.chunks(SIDE)) {
+            let is_run = terms.len() == SIDE && terms.windows(2).all(|two| two[1] == two[0] + 1);
+            let (blocks, rest) = match is_run {
+                true => columns.as_chunks::<SIDE>(),
+                false => (&[][..], columns),
+            };
+            for (first, columns) in (0..).step_by(SIDE).zip(blocks) {
+                let mut square = [[0.0; SIDE]; SIDE];
+                for (row, &column) in square.iter_mut().zip(columns) {
+                    *row = block(from(terms[0], column), 0);
                 }
+                for (at, row) in transpose(square).iter().enumerate() {
+                    out[at * width + first..][..SIDE].copy_from_slice(row);
+                }
+            }
+            if !rest.is_empty() {
                 for (out, &term) in out.chunks_exact_mut(width).zip(terms) {
-                    for (out, &column) in out[first..].iter_mut().zip(columns) {
+                    for (out, &column) in out[blocks.len() * SIDE..].iter_mut().zip(rest) {
                         *out = from(term, column)[0];
                     }
                 }
@@ -57,17 +62,37 @@ pub(super) fn pack(out: &mut [f32], width: usize, view: &View, terms: &[isize], 
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+/// Asks once whether the CPU has AVX, so that a loop need not.
 #[inline(always)]
-fn transpose(rows: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
-    let [mut a, mut b, mut c, mut d] = bytemuck::cast(rows);
-    // SAFETY: every x86-64 CPU has SSE.
-    unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
-    bytemuck::cast([a, b, c, d])
+pub(super) fn transposer() -> impl Fn(Square) -> Square {
+    #[cfg(target_arch = "x86_64")]
+    let simd = pulp::x86::V3::try_new();
+    #[inline(always)]
+    move |rows| {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(simd) = simd {
+            return transpose_in_registers(simd, rows);
+        }
+        std::array::from_fn(|column| rows.map(|row| row[column]))
+    }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
-fn transpose(rows: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
-    std::array::from_fn(|column| rows.map(|row| row[column]))
+fn transpose_in_registers(pulp::x86::V3 { avx, .. }: pulp::x86::V3, rows: Square) -> Square {
+    let rows: [std::arch::x86_64::__m256; SIDE] = bytemuck::cast(rows);
+    let (mut pairs, mut fours, mut out) = (rows, rows, rows);
+    for at in [0, 2, 4, 6] {
+        pairs[at] = avx._mm256_unpacklo_ps(rows[at], rows[at + 1]);
+        pairs[at + 1] = avx._mm256_unpackhi_ps(rows[at], rows[at + 1]);
+    }
+    for (to, at) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+        fours[to] = avx._mm256_shuffle_ps::<0x44>(pairs[at], pairs[at + 2]);
+        fours[to + 1] = avx._mm256_shuffle_ps::<0xee>(pairs[at], pairs[at + 2]);
+    }
+    for at in 0..4 {
+        out[at] = avx._mm256_permute2f128_ps::<0x20>(fours[at], fours[at + 4]);
+        out[at + 4] = avx._mm256_permute2f128_ps::<0x31>(fours[at], fours[at + 4]);
+    }
+    bytemuck::cast(out)
 }

@@ -7,23 +7,23 @@ use std::array;
 
 use pulp::{Simd, WithSimd};
 
+use super::buffer::AlignedVec;
 use super::convolution::{Convolution, offset, strides};
-use super::floats::Floats;
-use super::matrix::cut;
+use super::matrix::split;
 use super::neighbours::Neighbours;
 use super::sliding::positions;
-use super::threads::share;
+use super::threads::parallel_for;
 use super::vector::add_scaled;
 
 /// The batch is summed in this many parts, on any number of threads.
 const PARTS: usize = 8;
 /// Shorter runs leave the vectors idle.
 const MIN_RUN: usize = 24;
-/// Few enough of the pool's outputs for their patches to stay in the first cache.
+/// Few enough of the pool's outputs for their patches to stay in the L1 cache.
 const OUTPUTS_AT_ONCE: usize = 64;
 
 /// A max pool's input, its output, and the gradient of that.
-pub struct Pooled<'a> {
+pub struct MaxPoolGradient<'a> {
     pub neighbours: &'a Neighbours,
     pub before: &'a [f32],
     pub maxima: &'a [f32],
@@ -33,41 +33,41 @@ pub struct Pooled<'a> {
 /// Where a run starts, and its factor.
 type Term = (u32, f32);
 
-/// Lists of terms, each with room for `room`.
-struct Lists {
+/// Lists of terms, each with room for `capacity`.
+struct TermLists {
     terms: Vec<Term>,
     lens: Vec<usize>,
-    room: usize,
+    capacity: usize,
 }
 
-impl Lists {
-    fn new(count: usize, room: usize) -> Self {
+impl TermLists {
+    fn new(count: usize, capacity: usize) -> Self {
         Self {
-            terms: vec![(0, 0.0); count * room],
+            terms: vec![(0, 0.0); count * capacity],
             lens: vec![0; count],
-            room,
+            capacity,
         }
     }
 
     /// A zero is written over by the next term, which saves a branch that cannot be predicted.
     #[inline(always)]
     fn add(&mut self, list: usize, term: Term) {
-        self.terms[list * self.room + self.lens[list]] = term;
+        self.terms[list * self.capacity + self.lens[list]] = term;
         self.lens[list] += usize::from(term.1 != 0.0);
     }
 
     #[inline(always)]
     fn get(&self, list: usize) -> &[Term] {
-        &self.terms[list * self.room..][..self.lens[list]]
+        &self.terms[list * self.capacity..][..self.lens[list]]
     }
 }
 
 /// What all parts share. A run is one line of a patch, which lies in one piece in a padded volume.
 struct Geometry<'a> {
     convolution: &'a Convolution,
-    pooled: &'a Pooled<'a>,
+    pooled: &'a MaxPoolGradient<'a>,
     /// [output channels, patch]
-    turned_kernel: Vec<f32>,
+    kernel_t: Vec<f32>,
     padded_len: usize,
     /// In a padded volume: each line of the input, each output's patch, and each run in a patch.
     lines: Vec<usize>,
@@ -79,12 +79,12 @@ struct Part<'a> {
     geometry: &'a Geometry<'a>,
     first_volume: usize,
     input: &'a [f32],
-    /// Laid out like `turned_kernel`.
-    of_kernel: Option<&'a mut [f32]>,
-    of_input: Option<&'a mut [f32]>,
+    /// Laid out like `kernel_t`.
+    kernel_grad: Option<&'a mut [f32]>,
+    input_grad: Option<&'a mut [f32]>,
 }
 
-fn turn(out: &mut [f32], values: &[f32], columns: usize) {
+fn transpose(out: &mut [f32], values: &[f32], columns: usize) {
     for (column, out) in out.chunks_mut(values.len() / columns).enumerate() {
         out.iter_mut()
             .zip(values[column..].iter().step_by(columns))
@@ -97,17 +97,17 @@ impl Convolution {
         self.window.size[2] * self.inputs
     }
 
-    pub fn suits_pooled_gradient(&self, volumes: usize) -> bool {
+    pub fn can_fuse_max_pool(&self, volumes: usize) -> bool {
         volumes >= PARTS && self.run_len() >= MIN_RUN
     }
 
     pub fn pooled_backward(
         &self,
-        pooled: &Pooled,
+        pooled: &MaxPoolGradient,
         input: &[f32],
         kernel: &[f32],
-        of_kernel: Option<&mut [f32]>,
-        mut of_input: Option<&mut [f32]>,
+        kernel_grad: Option<&mut [f32]>,
+        mut input_grad: Option<&mut [f32]>,
     ) {
         let window = self.window;
         let padded = strides(
@@ -123,7 +123,7 @@ impl Convolution {
         let mut geometry = Geometry {
             convolution: self,
             pooled,
-            turned_kernel: vec![0.0; kernel.len()],
+            kernel_t: vec![0.0; kernel.len()],
             padded_len: padded[0] as usize,
             lines: lines(window.input)
                 .map(|line| line + offset(padded, window.padding))
@@ -131,30 +131,28 @@ impl Convolution {
             patches: positions(window.output()).map(patch).collect(),
             runs: lines(window.size).collect(),
         };
-        turn(&mut geometry.turned_kernel, kernel, self.outputs);
-        let (mut sums, len) = (
-            vec![0.0; PARTS * kernel.len()],
-            strides(window.input, self.inputs)[0] as usize,
-        );
-        let parts = cut(input.len() / len, PARTS, 1)
+        transpose(&mut geometry.kernel_t, kernel, self.outputs);
+        let mut sums = vec![0.0; PARTS * kernel.len()];
+        let len = strides(window.input, self.inputs)[0] as usize;
+        let parts = split(input.len() / len, PARTS, 1)
             .zip(sums.chunks_mut(kernel.len()))
             .map(|(volumes, sum)| Part {
                 geometry: &geometry,
                 first_volume: volumes.start,
                 input: &input[volumes.start * len..volumes.end * len],
-                of_kernel: of_kernel.is_some().then_some(sum),
-                of_input: of_input
+                kernel_grad: kernel_grad.is_some().then_some(sum),
+                input_grad: input_grad
                     .as_mut()
                     .and_then(|rest| rest.split_off_mut(..volumes.len() * len)),
             });
-        share(pooled.before.len(), parts, |part| {
+        parallel_for(pooled.before.len(), parts, |part| {
             pulp::Arch::new().dispatch(part)
         });
-        if let Some(out) = of_kernel {
+        if let Some(out) = kernel_grad {
             let (first, rest) = sums.split_at_mut(kernel.len());
             rest.chunks(kernel.len())
                 .for_each(|sum| add_scaled(first, sum, 1.0));
-            turn(out, first, kernel.len() / self.outputs);
+            transpose(out, first, kernel.len() / self.outputs);
         }
     }
 }
@@ -167,7 +165,7 @@ impl WithSimd for Part<'_> {
         let Geometry {
             convolution,
             pooled,
-            turned_kernel,
+            kernel_t,
             padded_len,
             lines,
             patches,
@@ -178,17 +176,13 @@ impl WithSimd for Part<'_> {
             convolution.run_len(),
             pooled.neighbours.positions(),
         );
-        let (line_len, patch_len) = (
-            convolution.window.input[2] * convolution.inputs,
-            runs.len() * run_len,
-        );
-        let (mut padded, mut of_padded) = (Floats::default(), Floats::default());
-        let (padded, of_padded) = (padded.fit(*padded_len), of_padded.fit(*padded_len));
-        let (mut by_channel, mut by_position) = (
-            Lists::new(channels, OUTPUTS_AT_ONCE),
-            Lists::new(inputs, channels),
-        );
-        let mut winners = vec![0; channels];
+        let line_len = convolution.window.input[2] * convolution.inputs;
+        let patch_len = runs.len() * run_len;
+        let (mut padded, mut padded_grad) = (AlignedVec::default(), AlignedVec::default());
+        let (padded, padded_grad) = (padded.fit(*padded_len), padded_grad.fit(*padded_len));
+        let mut by_channel = TermLists::new(channels, OUTPUTS_AT_ONCE);
+        let mut by_position = TermLists::new(inputs, channels);
+        let mut argmax = vec![0; channels];
         for (number, volume) in self.input.chunks(lines.len() * line_len).enumerate() {
             for (&start, line) in lines.iter().zip(volume.chunks(line_len)) {
                 padded[start..][..line_len].copy_from_slice(line);
@@ -201,16 +195,16 @@ impl WithSimd for Part<'_> {
                     let at = ((self.first_volume + number) * outputs + output) * channels;
                     pooled
                         .neighbours
-                        .winners(output, before, &pooled.maxima[at..], &mut winners);
-                    for (channel, (&winner, &slope)) in
-                        winners.iter().zip(&pooled.gradient[at..]).enumerate()
+                        .argmax(output, before, &pooled.maxima[at..], &mut argmax);
+                    for (channel, (&position, &grad)) in
+                        argmax.iter().zip(&pooled.gradient[at..]).enumerate()
                     {
-                        by_channel.add(channel, (patches[winner as usize], slope));
-                        by_position.add(winner as usize, ((channel * patch_len) as u32, slope));
+                        by_channel.add(channel, (patches[position as usize], grad));
+                        by_position.add(position as usize, ((channel * patch_len) as u32, grad));
                     }
                 }
                 for (channel, sums) in self
-                    .of_kernel
+                    .kernel_grad
                     .iter_mut()
                     .flat_map(|sums| sums.chunks_mut(patch_len))
                     .enumerate()
@@ -220,16 +214,16 @@ impl WithSimd for Part<'_> {
                     }
                 }
             }
-            let Some(out) = &mut self.of_input else {
+            let Some(out) = &mut self.input_grad else {
                 continue;
             };
-            of_padded.fill(0.0);
+            padded_grad.fill(0.0);
             for (weights, &run) in (0..).step_by(run_len).zip(runs) {
                 for (position, &patch) in patches.iter().enumerate() {
                     add_terms(
                         simd,
-                        &mut of_padded[patch as usize + run..][..run_len],
-                        &turned_kernel[weights..],
+                        &mut padded_grad[patch as usize + run..][..run_len],
+                        &kernel_t[weights..],
                         by_position.get(position),
                     );
                 }
@@ -238,7 +232,7 @@ impl WithSimd for Part<'_> {
                 .iter()
                 .zip(out[number * volume.len()..].chunks_mut(line_len))
             {
-                line.copy_from_slice(&of_padded[start..][..line_len]);
+                line.copy_from_slice(&padded_grad[start..][..line_len]);
             }
         }
     }
@@ -268,17 +262,15 @@ fn add_blocks<S: Simd, const V: usize>(
     let len = V * S::F32_LANES;
     for (at, sums) in (0..).step_by(len).zip(sums.chunks_exact_mut(len)) {
         let sums = S::as_mut_simd_f32s(sums).0;
-        let mut held: [S::f32s; V] = array::from_fn(|vector| sums[vector]);
+        let mut registers: [S::f32s; V] = array::from_fn(|vector| sums[vector]);
         for &(start, factor) in terms {
-            let (values, factor) = (
-                S::as_simd_f32s(&source[start as usize + at..][..len]).0,
-                simd.splat_f32s(factor),
-            );
+            let values = S::as_simd_f32s(&source[start as usize + at..][..len]).0;
+            let factor = simd.splat_f32s(factor);
             for vector in 0..V {
-                held[vector] = simd.mul_add_e_f32s(factor, values[vector], held[vector]);
+                registers[vector] = simd.mul_add_e_f32s(factor, values[vector], registers[vector]);
             }
         }
-        sums.copy_from_slice(&held);
+        sums.copy_from_slice(&registers);
     }
     sums.len() / len * len
 }

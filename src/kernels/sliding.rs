@@ -2,9 +2,7 @@
 
 use std::array;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sliding {
     pub input: [usize; 3],
     pub size: [usize; 3],

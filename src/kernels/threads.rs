@@ -22,29 +22,29 @@ thread_local! {
 }
 
 #[derive(Default)]
-struct Board {
-    round: AtomicUsize,
-    /// Helpers hold the read lock for as long as they run the job.
-    job: RwLock<Option<&'static (dyn Fn() + Sync)>>,
+struct Shared {
+    sequence: AtomicUsize,
+    /// Helpers hold the read lock for as long as they run the loop body.
+    body: RwLock<Option<&'static (dyn Fn() + Sync)>>,
 }
 
 struct Pool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     helpers: Vec<Thread>,
-    turn: Mutex<()>,
+    in_use: Mutex<()>,
 }
 
-/// Takes the job back, also when its caller unwinds.
-struct Posted<'a>(&'a Board);
+/// Withdraws the loop body, also when its caller unwinds.
+struct ClearOnDrop<'a>(&'a Shared);
 
-impl Drop for Posted<'_> {
+impl Drop for ClearOnDrop<'_> {
     fn drop(&mut self) {
         let mut polled = None;
         poll(|| {
-            polled = self.0.job.try_write();
+            polled = self.0.body.try_write();
             polled.is_some()
         });
-        *polled.unwrap_or_else(|| self.0.job.write()) = None;
+        *polled.unwrap_or_else(|| self.0.body.write()) = None;
     }
 }
 
@@ -60,28 +60,26 @@ fn poll(mut is_ready: impl FnMut() -> bool) -> bool {
     true
 }
 
-fn help(board: &Board) {
+fn run_helper(shared: &Shared) {
     let mut seen = 0;
     loop {
-        while !poll(|| board.round.load(Ordering::Acquire) != seen) {
+        while !poll(|| shared.sequence.load(Ordering::Acquire) != seen) {
             thread::park();
         }
-        seen = board.round.load(Ordering::Acquire);
-        if let Some(job) = *board.job.read() {
-            job();
+        seen = shared.sequence.load(Ordering::Acquire);
+        if let Some(body) = *shared.body.read() {
+            body();
         }
     }
 }
 
 impl Pool {
     fn new(count: usize) -> Self {
-        let board = Arc::new(Board::default());
+        let shared = Arc::new(Shared::default());
         let start = |index| {
-            let (board, thread) = (
-                board.clone(),
-                thread::Builder::new().name(format!("compute-{index}")),
-            );
-            let started = thread.spawn(move || help(&board));
+            let shared = shared.clone();
+            let thread = thread::Builder::new().name(format!("compute-{index}"));
+            let started = thread.spawn(move || run_helper(&shared));
             let warn = |error: &_| {
                 tracing::warn!("cannot start {count} compute threads ({error}); using {index}")
             };
@@ -89,25 +87,25 @@ impl Pool {
         };
         Self {
             helpers: (1..count).map_while(start).collect(),
-            board,
-            turn: Mutex::default(),
+            shared,
+            in_use: Mutex::default(),
         }
     }
 
-    /// Calls `job` here, and on each helper that is free before that call returns.
-    fn run(&self, job: &(dyn Fn() + Sync)) {
-        let Some(_turn) = self.turn.try_lock() else {
-            return job();
+    /// Calls `body` here, and on each helper that is free before that call returns.
+    fn run(&self, body: &(dyn Fn() + Sync)) {
+        let Some(_in_use) = self.in_use.try_lock() else {
+            return body();
         };
-        let _posted = Posted(&self.board);
-        // SAFETY: `_posted` removes the job under the write lock before this function returns, and
+        let _clear = ClearOnDrop(&self.shared);
+        // SAFETY: `_clear` removes the body under the write lock before this function returns, and
         // a helper uses it only under the read lock. So no use outlives the borrow.
-        let lasting =
-            unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(job) };
-        *self.board.job.write() = Some(lasting);
-        self.board.round.fetch_add(1, Ordering::Release);
+        let unbounded =
+            unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(body) };
+        *self.shared.body.write() = Some(unbounded);
+        self.shared.sequence.fetch_add(1, Ordering::Release);
         self.helpers.iter().for_each(Thread::unpark);
-        job();
+        body();
     }
 }
 
@@ -134,7 +132,7 @@ pub fn on_threads<T>(count: usize, call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The threads that [`share`] gives a loop which reads or writes `work` values.
+/// The threads that [`parallel_for`] gives a loop which reads or writes `work` values.
 pub(super) fn threads_for(work: usize) -> usize {
     if work < MIN_SHARED_WORK {
         1
@@ -144,12 +142,16 @@ pub(super) fn threads_for(work: usize) -> usize {
 }
 
 /// Calls `each` with every piece, in any order and on any of the threads.
-pub fn share<P>(work: usize, pieces: impl Iterator<Item = P> + Send, each: impl Fn(P) + Sync) {
+pub fn parallel_for<P>(
+    work: usize,
+    pieces: impl Iterator<Item = P> + Send,
+    each: impl Fn(P) + Sync,
+) {
     if threads_for(work) == 1 {
         return pieces.for_each(each);
     }
     let pieces = Mutex::new(pieces.fuse());
     let next = || pieces.lock().next();
-    let job = || std::iter::from_fn(next).for_each(&each);
-    with_pool(|pool| pool.map_or_else(job, |pool| pool.run(&job)));
+    let body = || std::iter::from_fn(next).for_each(&each);
+    with_pool(|pool| pool.map_or_else(body, |pool| pool.run(&body)));
 }

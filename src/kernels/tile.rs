@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::floats::Floats;
-use super::matrix::{Finish, Output, cut};
+use super::bf16::{self, Pairs, Precision};
+use super::buffer::AlignedVec;
+use super::matrix::{Epilogue, Output, split};
 use super::pack::pack;
 use super::view::{Axis, View};
 
@@ -18,6 +19,8 @@ use super::view::{Axis, View};
 const ROWS: usize = 6;
 const FEWER_ROWS: usize = 4;
 const MAX_PANEL_WIDTH: usize = 32;
+/// The rows of the left side that are rounded to bfloat16 at once, so that they stay in a cache.
+const PAIRED_ROWS: usize = 96;
 
 pub(super) struct Piece<'a> {
     pub out: Output,
@@ -29,13 +32,14 @@ pub(super) struct Piece<'a> {
     pub terms: Range<usize>,
     /// The terms are added in this many runs.
     pub passes: usize,
-    pub finish: Finish<'a>,
+    pub epilogue: Epilogue<'a>,
+    pub precision: Precision,
 }
 
 #[derive(Default)]
 struct Scratch {
-    packed: Floats,
-    bias: Floats,
+    packed: AlignedVec,
+    bias: AlignedVec,
     out_rows: Vec<isize>,
     left_rows: Vec<isize>,
     left_terms: Vec<isize>,
@@ -44,79 +48,119 @@ struct Scratch {
 }
 
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
+    static SCRATCH: RefCell<(Scratch, Pairs)> = RefCell::default();
 }
 
 /// # Safety
 /// The piece's places in its output must be valid, and nothing else may use them meanwhile.
 pub(super) unsafe fn compute(piece: &Piece) {
-    SCRATCH.with_borrow_mut(|scratch| pulp::Arch::new().dispatch(Job(piece, scratch)));
+    SCRATCH.with_borrow_mut(|(scratch, pairs)| match piece.precision {
+        Precision::F32 => pulp::Arch::new().dispatch(Kernel(piece, scratch, pairs)),
+        Precision::Bf16 => bf16::compute(Kernel(piece, scratch, pairs)),
+    });
 }
 
-struct Job<'a>(&'a Piece<'a>, &'a mut Scratch);
+pub(super) struct Kernel<'a>(&'a Piece<'a>, &'a mut Scratch, &'a mut Pairs);
 
-impl WithSimd for Job<'_> {
+/// `a × b + sum`, lane by lane.
+pub(super) trait MulAdd<S: Simd>: Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy {}
+
+impl<S: Simd, F: Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy> MulAdd<S> for F {}
+
+impl WithSimd for Kernel<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self(piece, scratch) = self;
+        self.run(
+            simd,
+            #[inline(always)]
+            move |a, b, sum| simd.mul_add_e_f32s(a, b, sum),
+        );
+    }
+}
+
+impl Kernel<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd>(self, simd: S, mul_add: impl MulAdd<S>) {
+        let Self(piece, scratch, pairs) = self;
         let (columns, width) = (piece.columns.len(), 2 * S::F32_LANES);
         assert!(width <= MAX_PANEL_WIDTH);
         let padded = columns.next_multiple_of(width);
-        piece
-            .out_rows
-            .offsets(piece.rows.clone(), &mut scratch.out_rows);
-        piece
-            .left
-            .rows
-            .offsets(piece.rows.clone(), &mut scratch.left_rows);
-        piece
-            .right
-            .columns
-            .offsets(piece.columns.clone(), &mut scratch.right_columns);
         scratch.bias.fit(padded).fill(0.0);
-        if let Some(bias) = piece.finish.bias {
+        if let Some(bias) = piece.epilogue.bias {
             scratch.bias[..columns].copy_from_slice(&bias[piece.columns.clone()]);
         }
-        for run in cut(piece.terms.len(), piece.passes, 4) {
+        let rows_at_once = match piece.precision {
+            Precision::F32 => piece.rows.len(),
+            Precision::Bf16 => PAIRED_ROWS,
+        };
+        for run in split(piece.terms.len(), piece.passes, 4) {
             let terms = piece.terms.start + run.start..piece.terms.start + run.end;
-            piece
-                .left
-                .columns
-                .offsets(terms.clone(), &mut scratch.left_terms);
-            piece.right.rows.offsets(terms, &mut scratch.right_terms);
-            let packed = scratch.packed.fit(padded * run.len());
+            let offsets = [&mut scratch.right_columns, &mut scratch.right_terms];
+            let part = [piece.columns.clone(), terms.clone()];
+            let right = piece.factors(piece.right.t(), part, pairs, offsets).t();
             pack(
-                packed,
+                scratch.packed.fit(padded * scratch.right_terms.len()),
                 width,
-                &piece.right,
+                &right,
                 &scratch.right_terms,
                 &scratch.right_columns,
             );
-            let pass = Pass {
-                left: piece.left.values.as_ptr().wrapping_add(piece.left.origin),
-                out: piece.out.0.wrapping_add(piece.columns.start),
-                scratch,
-                columns,
-                is_first: run.start == 0,
-                ceiling: piece
-                    .finish
-                    .ceiling
-                    .filter(|_| run.end == piece.terms.len()),
-            };
-            let mut row = 0;
-            while row < piece.rows.len() {
-                row += match piece.rows.len() - row {
-                    1..=4 | 7 | 8 => pass.rows::<S, FEWER_ROWS>(simd, row),
-                    _ => pass.rows::<S, ROWS>(simd, row),
+            let is_last = run.end == piece.terms.len();
+            for first in piece.rows.clone().step_by(rows_at_once) {
+                let rows = first..piece.rows.end.min(first + rows_at_once);
+                piece.out_rows.offsets(rows.clone(), &mut scratch.out_rows);
+                let offsets = [&mut scratch.left_rows, &mut scratch.left_terms];
+                let left = piece.factors(piece.left, [rows.clone(), terms.clone()], pairs, offsets);
+                let pass = Pass {
+                    simd,
+                    mul_add,
+                    left: left.values.as_ptr().wrapping_add(left.origin),
+                    out: piece.out.0.wrapping_add(piece.columns.start),
+                    scratch,
+                    columns,
+                    is_first: run.start == 0,
+                    ceiling: piece.epilogue.ceiling.filter(|_| is_last),
                 };
+                let mut row = 0;
+                while row < rows.len() {
+                    row += match rows.len() - row {
+                        1..=4 | 7 | 8 => pass.rows::<FEWER_ROWS>(row),
+                        _ => pass.rows::<ROWS>(row),
+                    };
+                }
             }
         }
     }
 }
 
-struct Pass<'a> {
+impl Piece<'_> {
+    /// Some rows and terms of one side as the multiply-add takes them: a view, and their offsets in it.
+    #[inline(always)]
+    fn factors<'a>(
+        &self,
+        side: View<'a>,
+        [rows, terms]: [Range<usize>; 2],
+        pairs: &'a mut Pairs,
+        [row_offsets, term_offsets]: [&mut Vec<isize>; 2],
+    ) -> View<'a> {
+        let (view, rows, terms) = match self.precision {
+            Precision::F32 => (side, rows, terms),
+            Precision::Bf16 => {
+                let view = pairs.of(&side, rows, terms);
+                (view, 0..view.rows.len(), 0..view.columns.len())
+            }
+        };
+        view.rows.offsets(rows, row_offsets);
+        view.columns.offsets(terms, term_offsets);
+        view
+    }
+}
+
+struct Pass<'a, S, M> {
+    simd: S,
+    mul_add: M,
     left: *const f32,
     out: *mut f32,
     scratch: &'a Scratch,
@@ -125,10 +169,10 @@ struct Pass<'a> {
     ceiling: Option<f32>,
 }
 
-impl Pass<'_> {
+impl<S: Simd, M: MulAdd<S>> Pass<'_, S, M> {
     /// Does `R` rows from `first`, and returns `R`. Beyond the last row, it does that one again.
     #[inline(always)]
-    fn rows<S: Simd, const R: usize>(&self, simd: S, first: usize) -> usize {
+    fn rows<const R: usize>(&self, first: usize) -> usize {
         let Scratch {
             packed,
             bias,
@@ -158,9 +202,9 @@ impl Pass<'_> {
             // `len` outputs in each row, and a tile that is wider works on a copy of them.
             unsafe {
                 if len == width {
-                    self.tile::<S, R, 2>(simd, left, panel, start(out), out);
+                    self.tile::<R, 2>(left, panel, start(out), out);
                 } else if len == S::F32_LANES {
-                    self.tile::<S, R, 1>(simd, left, panel, start(out), out);
+                    self.tile::<R, 1>(left, panel, start(out), out);
                 } else {
                     let mut edge = [[0.0; MAX_PANEL_WIDTH]; R];
                     let real =
@@ -168,7 +212,7 @@ impl Pass<'_> {
                     for at in 0..if self.is_first { 0 } else { R } {
                         out[at].copy_from_nonoverlapping(real[at], len);
                     }
-                    self.tile::<S, R, 2>(simd, left, panel, start(out), out);
+                    self.tile::<R, 2>(left, panel, start(out), out);
                     for at in 0..R {
                         real[at].copy_from_nonoverlapping(out[at], len);
                     }
@@ -181,14 +225,14 @@ impl Pass<'_> {
     /// # Safety
     /// `start` and `out` must have `V` vectors in each row, and `left` a value for each term.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const R: usize, const V: usize>(
+    unsafe fn tile<const R: usize, const V: usize>(
         &self,
-        simd: S,
         left: [*const f32; R],
         panel: &[f32],
         start: [*const f32; R],
         out: [*mut f32; R],
     ) {
+        let simd = self.simd;
         // SAFETY: as above, and the panel has two vectors for each term.
         unsafe {
             let mut sums = [[simd.splat_f32s(0.0); V]; R];
@@ -199,11 +243,11 @@ impl Pass<'_> {
             let (pairs, last) = self.scratch.left_terms.as_chunks::<2>();
             for pair in pairs {
                 for &term in pair {
-                    add_term(simd, &mut sums, left, term, &mut right);
+                    self.add_term(&mut sums, left, term, &mut right);
                 }
             }
             for &term in last {
-                add_term(simd, &mut sums, left, term, &mut right);
+                self.add_term(&mut sums, left, term, &mut right);
             }
             if let Some(ceiling) = self.ceiling {
                 let (zero, ceiling) = (simd.splat_f32s(0.0), simd.splat_f32s(ceiling));
@@ -217,26 +261,26 @@ impl Pass<'_> {
             }
         }
     }
-}
 
-/// # Safety
-/// `right` must point at two vectors, and each of `left` at a value when moved by `term`.
-#[inline(always)]
-unsafe fn add_term<S: Simd, const R: usize, const V: usize>(
-    simd: S,
-    sums: &mut [[S::f32s; V]; R],
-    left: [*const f32; R],
-    term: isize,
-    right: &mut *const f32,
-) {
-    // SAFETY: as above.
-    unsafe {
-        let vectors = right.cast::<[S::f32s; V]>().read_unaligned();
-        *right = right.add(2 * S::F32_LANES);
-        for row in 0..R {
-            let factor = simd.splat_f32s(*left[row].wrapping_offset(term));
-            for (sum, vector) in sums[row].iter_mut().zip(vectors) {
-                *sum = simd.mul_add_e_f32s(factor, vector, *sum);
+    /// # Safety
+    /// `right` must point at two vectors, and each of `left` at a value when moved by `term`.
+    #[inline(always)]
+    unsafe fn add_term<const R: usize, const V: usize>(
+        &self,
+        sums: &mut [[S::f32s; V]; R],
+        left: [*const f32; R],
+        term: isize,
+        right: &mut *const f32,
+    ) {
+        // SAFETY: as above.
+        unsafe {
+            let vectors = right.cast::<[S::f32s; V]>().read_unaligned();
+            *right = right.add(2 * S::F32_LANES);
+            for row in 0..R {
+                let factor = self.simd.splat_f32s(*left[row].wrapping_offset(term));
+                for (sum, vector) in sums[row].iter_mut().zip(vectors) {
+                    *sum = (self.mul_add)(factor, vector, *sum);
+                }
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::threads::share;
+use super::threads::parallel_for;
 
 /// Runs `body` with the widest vectors this CPU has. Mark the closure, and every function that its
 /// loops call, `#[inline(always)]`: code that is not inlined stays at the baseline instruction set.
@@ -50,7 +50,7 @@ pub fn add_scaled(out: &mut [f32], x: &[f32], factor: f32) {
 pub fn all_finite(values: &[f32]) -> bool {
     const PIECE_LEN: usize = 32 << 10;
     let is_finite = AtomicBool::new(true);
-    share(values.len(), values.chunks(PIECE_LEN), |piece| {
+    parallel_for(values.len(), values.chunks(PIECE_LEN), |piece| {
         if !is_finite_piece(piece) {
             is_finite.store(false, Ordering::Relaxed);
         }

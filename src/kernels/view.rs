@@ -37,6 +37,11 @@ impl Axis {
         self.0.iter().map(|(len, _)| len).product()
     }
 
+    /// Of the fastest counter.
+    pub(super) fn stride(&self) -> isize {
+        self.0[LEVELS - 1].1
+    }
+
     /// Whether it has one counter.
     pub(super) fn is_plain(&self) -> bool {
         self.0[LEVELS - 1].0 == self.len()
@@ -48,7 +53,7 @@ impl Axis {
     }
 
     /// Whether runs of `width` values at all of its places are apart.
-    pub(super) fn keeps_apart(&self, width: usize) -> bool {
+    pub(super) fn is_disjoint(&self, width: usize) -> bool {
         let mut counters = self.0.iter().rev().filter(|(len, _)| *len > 1);
         let widen = |span: isize, &(len, stride): &(usize, isize)| {
             (stride >= span).then(|| span + stride * (len as isize - 1))
@@ -57,7 +62,7 @@ impl Axis {
     }
 
     /// The lowest and the highest offset.
-    fn reach(&self) -> (isize, isize) {
+    fn bounds(&self) -> (isize, isize) {
         let ends = self.0.map(|(len, stride)| stride * (len as isize - 1));
         (
             ends.iter().map(|end| end.min(&0)).sum(),
@@ -86,7 +91,7 @@ impl Axis {
 
 /// Whether every place of a matrix lies among `len` values.
 pub(super) fn is_inside(len: usize, origin: usize, rows: &Axis, columns: &Axis) -> bool {
-    let (rows, columns) = (rows.reach(), columns.reach());
+    let (rows, columns) = (rows.bounds(), columns.bounds());
     origin as isize + rows.0 + columns.0 >= 0 && origin as isize + rows.1 + columns.1 < len as isize
 }
 
@@ -116,7 +121,7 @@ impl<'a> View<'a> {
 
     /// An element of a view whose axes are plain.
     pub(super) fn plain_at(&self, row: usize, column: usize) -> f32 {
-        let offset = |axis: &Axis, at: usize| axis.0[LEVELS - 1].1 * at as isize;
+        let offset = |axis: &Axis, at: usize| axis.stride() * at as isize;
         let offset = offset(&self.rows, row) + offset(&self.columns, column);
         self.values[(self.origin as isize + offset) as usize]
     }
@@ -143,11 +148,4 @@ impl<'a> From<ArrayView2<'a, f32>> for View<'a> {
             .expect("a matrix has no gaps");
         Self::new(values, 0, axis(0), axis(1))
     }
-}
-
-/// Views `values` as rows of `columns` values each.
-pub fn matrix(values: &[f32], columns: usize) -> ArrayView2<'_, f32> {
-    assert_eq!(values.len() % columns, 0, "a matrix has whole rows");
-    ArrayView2::from_shape((values.len() / columns, columns), values)
-        .expect("the length was checked")
 }

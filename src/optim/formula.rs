@@ -46,21 +46,34 @@ impl Formula<0> for MovingAverage {
 }
 
 #[derive(Clone, Copy)]
+pub struct Assign;
+
+impl Formula<0> for Assign {
+    #[inline(always)]
+    fn step(self, _: f32, _: [f32; 0], value: f32) -> (f32, [f32; 0]) {
+        (value, [])
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Momentum {
     pub rate: f32,
     pub momentum: f32,
-    pub nesterov: bool,
+    /// What is left of a stale gradient for the velocity.
+    pub entering: f32,
+    /// The shares of the two in the step: 1 and 0, or with Nesterov's look-ahead the momentum and 1.
+    pub of_velocity: f32,
+    pub of_gradient: f32,
 }
 
 impl Formula<1> for Momentum {
     #[inline(always)]
     fn step(self, weight: f32, [velocity]: [f32; 1], gradient: f32) -> (f32, [f32; 1]) {
-        let velocity = flush(self.momentum * velocity + gradient, MIN_STATE);
-        let direction = if self.nesterov {
-            gradient + self.momentum * velocity
-        } else {
-            velocity
-        };
+        let velocity = flush(
+            self.momentum * velocity + self.entering * gradient,
+            MIN_STATE,
+        );
+        let direction = self.of_gradient * gradient + self.of_velocity * velocity;
         (weight - self.rate * direction, [velocity])
     }
 }
@@ -79,17 +92,17 @@ pub struct RmsProp {
 impl<const SLOTS: usize> Formula<SLOTS> for RmsProp {
     #[inline(always)]
     fn step(self, weight: f32, mut state: [f32; SLOTS], gradient: f32) -> (f32, [f32; SLOTS]) {
-        let follow = |mean: f32, value: f32| flush(mean + (value - mean) * self.gain, MIN_STATE);
-        state[0] = follow(state[0], square(gradient));
-        let mut spread = state[0];
+        let average = |mean: f32, value: f32| flush(mean + (value - mean) * self.gain, MIN_STATE);
+        state[0] = average(state[0], square(gradient));
+        let mut variance = state[0];
         if let Some(mean) = state.get_mut(1)
             && self.centered
         {
-            *mean = follow(*mean, gradient);
+            *mean = average(*mean, gradient);
             // Rounding can take the variance of a steady gradient below zero.
-            spread = (spread - square(*mean)).max(0.0);
+            variance = (variance - square(*mean)).max(0.0);
         }
-        let mut change = self.rate * gradient / (spread + self.epsilon).sqrt();
+        let mut change = self.rate * gradient / (variance + self.epsilon).sqrt();
         if SLOTS > 1 + usize::from(self.centered) {
             change = flush(self.momentum * state[SLOTS - 1] + change, MIN_STATE);
             state[SLOTS - 1] = change;
@@ -123,6 +136,8 @@ pub struct Adam {
     pub mean_gain: f32,
     /// 1 − β₂
     pub square_gain: f32,
+    /// The share of the step that follows a stale gradient itself, and not the mean.
+    pub of_gradient: f32,
     pub epsilon: f32,
 }
 
@@ -134,8 +149,9 @@ impl Formula<2> for Adam {
             squares + (square(gradient) - squares) * self.square_gain,
             MIN_STATE,
         );
+        let direction = mean + (gradient - mean) * self.of_gradient;
         (
-            weight - self.rate * mean / (squares.sqrt() + self.epsilon),
+            weight - self.rate * direction / (squares.sqrt() + self.epsilon),
             [mean, squares],
         )
     }
@@ -157,8 +173,8 @@ impl Ftrl {
     /// `before` and `after` are the sum of squares, without and with this gradient, to the power.
     #[inline(always)]
     fn solve(self, weight: f32, linear: f32, gradient: f32, before: f32, after: f32) -> (f32, f32) {
-        let pull = self.shrinkage - (after - before);
-        let linear = flush(linear + self.rate * gradient + pull * weight, MIN_STATE);
+        let factor = self.shrinkage - (after - before);
+        let linear = flush(linear + self.rate * gradient + factor * weight, MIN_STATE);
         let excess = linear.min(self.threshold).max(-self.threshold) - linear;
         (excess / (after + self.damping), linear)
     }
@@ -190,7 +206,7 @@ impl Formula<2> for AnyPowerFtrl {
     }
 }
 
-/// Adds the slopes of λ₁|w| and λ₂w² to the gradient, and decays the weight apart from it.
+/// Adds the derivatives of λ₁|w| and λ₂w² to the gradient, and decays the weight apart from it.
 #[derive(Clone, Copy)]
 pub struct Penalized<F> {
     pub formula: F,
@@ -202,7 +218,7 @@ pub struct Penalized<F> {
 
 impl<F> Penalized<F> {
     #[inline(always)]
-    pub fn slope(&self, weight: f32, gradient: f32) -> f32 {
+    pub fn gradient(&self, weight: f32, gradient: f32) -> f32 {
         let l1 = if weight == 0.0 {
             0.0
         } else {
@@ -215,7 +231,7 @@ impl<F> Penalized<F> {
 impl<const SLOTS: usize, F: Formula<SLOTS>> Formula<SLOTS> for Penalized<F> {
     #[inline(always)]
     fn step(self, weight: f32, state: [f32; SLOTS], gradient: f32) -> (f32, [f32; SLOTS]) {
-        let gradient = self.slope(weight, gradient);
+        let gradient = self.gradient(weight, gradient);
         let (weight, state) = self
             .formula
             .step(weight - self.decay * weight, state, gradient);

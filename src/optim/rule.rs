@@ -1,10 +1,11 @@
 //! An optimizer with all its settings. The defaults are TensorFlow 1's, and Keras's for AdamW.
+//! A Python model has PyTorch's Adam, AdamW and `weight_decay`.
 
 use serde::{Deserialize, Serialize};
 
 use super::schedule;
 use super::update::Update;
-use crate::job::{OptimizerKind, OptimizerSpec, ScheduleSpec};
+use crate::job::{OptimizerKind, OptimizerSpec, ScheduleSpec, ScheduleSteps};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
@@ -12,9 +13,15 @@ pub struct Rule {
     pub learning_rate: f64,
     pub penalties: Penalties,
     pub schedule: Option<ScheduleSpec>,
+    /// Only in a job with a refit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runs: Option<ScheduleSteps>,
     /// The steps behind state that a warm start took over, for Adam's bias correction.
     #[serde(default)]
     pub steps_before: u64,
+    /// Adam adds its ε after the bias correction, and not before it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_torch: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +31,10 @@ pub enum Method {
     /// Follows what is pushed in place of a gradient, by this share of the gap at each step.
     MovingAverage {
         gain: f64,
+    },
+    /// Takes the values that are pushed: the lanes' mean, or the first lane's if they are `exact`.
+    Buffer {
+        exact: bool,
     },
     Sgd,
     Momentum {
@@ -65,7 +76,7 @@ pub struct Penalties {
 }
 
 impl Method {
-    fn of(spec: &OptimizerSpec) -> Self {
+    fn of(spec: &OptimizerSpec, is_torch: bool) -> Self {
         let adam = |epsilon| Self::Adam {
             beta1: spec.beta1.unwrap_or(0.9),
             beta2: spec.beta2.unwrap_or(0.999),
@@ -90,7 +101,7 @@ impl Method {
                 centered: spec.centered.unwrap_or(false),
             },
             OptimizerKind::Adam => adam(1e-8),
-            OptimizerKind::Adamw => adam(1e-7),
+            OptimizerKind::Adamw => adam(if is_torch { 1e-8 } else { 1e-7 }),
             OptimizerKind::Ftrl => Self::Ftrl {
                 initial_accumulator: spec.initial_accumulator.unwrap_or(0.1),
                 l2_shrinkage: spec.l2_shrinkage.unwrap_or(0.0),
@@ -109,8 +120,14 @@ impl Rule {
             learning_rate: 0.0,
             penalties: Penalties::default(),
             schedule: None,
+            runs: None,
             steps_before: 0,
+            is_torch: false,
         }
+    }
+
+    pub fn is_buffer(&self) -> bool {
+        matches!(self.method, Method::Buffer { .. })
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -119,34 +136,48 @@ impl Rule {
 
     /// Whether what is pushed for it is a gradient.
     pub fn is_optimizer(&self) -> bool {
-        !matches!(self.method, Method::Frozen | Method::MovingAverage { .. })
+        !matches!(
+            self.method,
+            Method::Frozen | Method::MovingAverage { .. } | Method::Buffer { .. }
+        )
     }
 
-    /// The rule that an optimizer section gives the named variable or table.
-    pub fn for_variable(optimizer: &OptimizerSpec, variable: &str) -> Self {
-        let spec = optimizer.for_variable(variable);
-        let method = Method::of(&spec);
+    /// From the settings in force for one variable or table.
+    pub fn new(spec: OptimizerSpec, is_torch: bool) -> Self {
+        let method = Method::of(&spec, is_torch);
         let learning_rate = match method {
-            Method::Frozen | Method::MovingAverage { .. } => 0.0,
+            Method::Frozen | Method::MovingAverage { .. } | Method::Buffer { .. } => 0.0,
             Method::Sgd | Method::Momentum { .. } => 0.01,
             Method::Adagrad { .. } | Method::Ftrl { .. } => 0.05,
             Method::RmsProp { .. } | Method::Adam { .. } => 0.001,
         };
-        let weight_decay = if spec.chosen_kind() == OptimizerKind::Adamw {
-            0.004
-        } else {
-            0.0
+        // Only AdamW's decay bypasses the gradient.
+        let (weight_decay, in_gradient) = match (spec.chosen_kind(), spec.weight_decay) {
+            (OptimizerKind::Adamw, None) => (if is_torch { 0.01 } else { 0.004 }, 0.0),
+            (OptimizerKind::Adamw, Some(decay)) => (decay, 0.0),
+            (_, decay) => (0.0, decay.unwrap_or(0.0)),
         };
         Self {
             method,
             learning_rate: spec.learning_rate.unwrap_or(learning_rate),
             penalties: Penalties {
                 l1: spec.l1.unwrap_or(0.0),
-                l2: spec.l2.unwrap_or(0.0),
-                weight_decay: spec.weight_decay.unwrap_or(weight_decay),
+                l2: spec.l2.unwrap_or(0.0) + in_gradient / 2.0,
+                weight_decay,
             },
             schedule: spec.schedule,
+            runs: None,
             steps_before: 0,
+            is_torch,
+        }
+    }
+
+    /// With a schedule that lasts so many steps, unless it has a length of its own.
+    pub fn lasting(self, steps: ScheduleSteps) -> Self {
+        Self {
+            schedule: self.schedule.map(|schedule| schedule.lasting(steps.first)),
+            runs: (steps.refit > 0).then_some(steps),
+            ..self
         }
     }
 
@@ -154,14 +185,16 @@ impl Rule {
     #[cfg(test)]
     pub fn from_json(section: serde_json::Value) -> Self {
         let spec: OptimizerSpec = serde_json::from_value(section).unwrap();
-        spec.validate().unwrap();
-        Self::for_variable(&spec, "weights")
+        spec.validate(false).unwrap();
+        Self::new(spec, false)
     }
 
     /// The floats of state that each weight has.
     pub fn slots(&self) -> usize {
         match self.method {
-            Method::Frozen | Method::MovingAverage { .. } | Method::Sgd => 0,
+            Method::Frozen | Method::MovingAverage { .. } | Method::Buffer { .. } | Method::Sgd => {
+                0
+            }
             Method::Momentum { .. } | Method::Adagrad { .. } => 1,
             Method::RmsProp {
                 momentum, centered, ..
@@ -196,6 +229,12 @@ impl Rule {
         }
     }
 
+    /// For `len` weights, slot after slot.
+    pub fn initial_state(&self, len: usize) -> Vec<f32> {
+        let slot = |slot| std::iter::repeat_n(self.initial_slot(slot), len);
+        (0..self.slots()).flat_map(slot).collect()
+    }
+
     /// Whether state that `other` has kept means the same here.
     pub fn shares_state_with(&self, other: &Self) -> bool {
         let is_centered =
@@ -222,10 +261,8 @@ impl Rule {
             return;
         };
         let rate = f64::from(self.rate_at(1));
-        let (threshold, damping) = (
-            rate * self.penalties.l1,
-            beta + 2.0 * rate * self.penalties.l2,
-        );
+        let threshold = rate * self.penalties.l1;
+        let damping = beta + 2.0 * rate * self.penalties.l2;
         let (squares, linear) = state.split_at_mut(weights.len());
         for ((&weight, &squares), linear) in weights.iter().zip(&*squares).zip(linear) {
             let divisor = libm::pow(squares.into(), -learning_rate_power) + damping;
@@ -239,6 +276,7 @@ impl Rule {
     /// The scheduled learning rate of update number `step`, counted from 1.
     pub fn rate_at(&self, step: u64) -> f32 {
         let schedule = self.schedule.as_ref();
+        let step = self.runs.map_or(step, |runs| runs.in_first_run(step));
         (self.learning_rate
             * schedule.map_or(1.0, |schedule| schedule::factor(schedule, step.max(1))))
             as f32
@@ -246,16 +284,31 @@ impl Rule {
 
     /// The arithmetic of update number `step`, counted from 1.
     pub fn at_step(&self, step: u64) -> Update {
-        let warmed =
-            |beta| 1.0 - libm::pow(beta, step.max(1).saturating_add(self.steps_before) as f64);
+        self.at(step, step)
+    }
+
+    /// With the rate of `step`, for state that has had so many `updates`, this one included.
+    pub fn at(&self, step: u64, updates: u64) -> Update {
+        let updates = updates.max(1).saturating_add(self.steps_before);
+        let debias = |beta| 1.0 - libm::pow(beta, updates as f64);
+        let (mut method, mut bias_correction) = (self.method, 1.0);
+        if let Method::Adam {
+            beta1,
+            beta2,
+            epsilon,
+        } = &mut method
+        {
+            bias_correction = (debias(*beta2).sqrt() / debias(*beta1)) as f32;
+            if self.is_torch {
+                *epsilon *= debias(*beta2).sqrt();
+            }
+        }
         Update {
-            method: self.method,
+            method,
             penalties: self.penalties,
             rate: self.rate_at(step),
-            bias_correction: match self.method {
-                Method::Adam { beta1, beta2, .. } => (warmed(beta2).sqrt() / warmed(beta1)) as f32,
-                _ => 1.0,
-            },
+            bias_correction,
+            staleness: 0,
         }
     }
 }

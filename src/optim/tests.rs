@@ -1,17 +1,20 @@
 use serde_json::{Value, json};
 
-use super::Rule;
-use super::rule::{Method, Penalties};
+use super::{Method, Rule};
 use crate::job::OptimizerSpec;
 use crate::kernels::Rng;
 
 fn spec(section: Value) -> anyhow::Result<OptimizerSpec> {
     let spec: OptimizerSpec = serde_json::from_value(section)?;
-    spec.validate().map(|()| spec)
+    spec.validate(false).map(|()| spec)
 }
 
 fn rule(section: Value) -> Rule {
     Rule::from_json(section)
+}
+
+fn rule_of(spec: &OptimizerSpec, variable: &str) -> Rule {
+    Rule::new(spec.for_variable(variable, 2), false)
 }
 
 fn initial_state(rule: &Rule, len: usize) -> Vec<f32> {
@@ -102,19 +105,14 @@ fn optimizers_give_their_known_answers() {
 }
 
 /// The formulas of `docs/models.md`, as written there, in 64 bits.
-fn plain_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64, [f64; 3]) {
-    let (
-        rate,
-        Penalties {
-            l1,
-            l2,
-            weight_decay,
-        },
-    ) = (rule.learning_rate, rule.penalties);
+fn reference_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64, [f64; 3]) {
+    let (rate, l1, l2) = (rule.learning_rate, rule.penalties.l1, rule.penalties.l2);
     let (unpenalized, g) = (g, g + l1 * w.signum() + 2.0 * l2 * w);
-    let w = w - rate * weight_decay * w;
+    let w = w - rate * rule.penalties.weight_decay * w;
     match rule.method {
-        Method::Frozen | Method::MovingAverage { .. } => unreachable!("not an optimizer"),
+        Method::Frozen | Method::MovingAverage { .. } | Method::Buffer { .. } => {
+            unreachable!("not an optimizer")
+        }
         Method::Sgd => (w - rate * g, [a, b, c]),
         Method::Momentum { momentum, nesterov } => {
             let u = momentum * a + g;
@@ -135,8 +133,8 @@ fn plain_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64,
             ..
         } => {
             let (v, m) = (rho * a + (1.0 - rho) * g * g, rho * b + (1.0 - rho) * g);
-            let spread = if centered { v - m * m } else { v };
-            let u = momentum * c + rate * g / (spread + epsilon).sqrt();
+            let variance = if centered { v - m * m } else { v };
+            let u = momentum * c + rate * g / (variance + epsilon).sqrt();
             (w - u, [v, m, u])
         }
         Method::Adam {
@@ -144,10 +142,8 @@ fn plain_step(rule: &Rule, t: i32, w: f64, [a, b, c]: [f64; 3], g: f64) -> (f64,
             beta2,
             epsilon,
         } => {
-            let (m, v) = (
-                beta1 * a + (1.0 - beta1) * g,
-                beta2 * b + (1.0 - beta2) * g * g,
-            );
+            let m = beta1 * a + (1.0 - beta1) * g;
+            let v = beta2 * b + (1.0 - beta2) * g * g;
             let rate = rate * (1.0 - beta2.powi(t)).sqrt() / (1.0 - beta1.powi(t));
             (w - rate * m / (v.sqrt() + epsilon), [m, v, c])
         }
@@ -173,7 +169,7 @@ fn every_setting_follows_the_plain_formula() {
     let mut rng = Rng::new(1);
     for rule in rules() {
         let (mut weights, mut state) = ([0.4], initial_state(&rule, 1));
-        let mut plain = (
+        let mut reference = (
             0.4,
             [0, 1, 2].map(|slot| f64::from(rule.initial_slot(slot))),
         );
@@ -181,9 +177,9 @@ fn every_setting_follows_the_plain_formula() {
             let gradient = rng.unit() - 0.4;
             rule.at_step(step as u64)
                 .apply(&mut weights, &mut state, &[gradient]);
-            plain = plain_step(&rule, step, plain.0, plain.1, gradient.into());
+            reference = reference_step(&rule, step, reference.0, reference.1, gradient.into());
             assert!(
-                (f64::from(weights[0]) - plain.0).abs() < 1e-5,
+                (f64::from(weights[0]) - reference.0).abs() < 1e-5,
                 "{rule:?} at step {step}"
             );
         }
@@ -256,10 +252,10 @@ fn the_first_matching_group_decides() {
     )
     .unwrap();
     let adagrad = |rate| rule(json!({"type": "adagrad", "learning_rate": rate, "epsilon": 0.5}));
-    assert_eq!(Rule::for_variable(&spec, "deep/output/bias"), adagrad(0.2));
-    assert_eq!(Rule::for_variable(&spec, "wide/bias"), adagrad(0.7));
+    assert_eq!(rule_of(&spec, "deep/output/bias"), adagrad(0.2));
+    assert_eq!(rule_of(&spec, "wide/bias"), adagrad(0.7));
     assert_eq!(
-        Rule::for_variable(&spec, "wide/embedding/age"),
+        rule_of(&spec, "wide/embedding/age"),
         rule(json!({"type": "sgd", "learning_rate": 0.01}))
     );
 }
@@ -292,7 +288,7 @@ fn bad_settings_name_their_key() {
             "move it to optimizer.clip_value",
         ),
         (
-            json!({"schedule": {"type": "cosine"}}),
+            json!({"schedule": {"type": "exponential", "decay_rate": 0.5, "staircase": true}}),
             "optimizer.schedule.decay_steps is missing",
         ),
         (
@@ -376,7 +372,7 @@ fn groups_follow_the_sections_schedule_unless_they_have_one() {
     ]}))
     .unwrap();
     assert_eq!(
-        ["a", "b"].map(|name| Rule::for_variable(&spec, name).rate_at(1)),
+        ["a", "b"].map(|name| rule_of(&spec, name).rate_at(1)),
         [0.5, 1.0]
     );
 }
@@ -422,11 +418,11 @@ fn rowwise_adagrad_accumulates_the_mean_square_of_a_row() {
         let gradient = [(); DIM].map(|()| rng.unit() - 0.5);
         rule.at_step(step)
             .apply_rows(DIM, &mut rows, [(0, &gradient[..])].into_iter());
-        let slopes: [f64; DIM] =
+        let grads: [f64; DIM] =
             std::array::from_fn(|at| f64::from(gradient[at]) + 0.2 * weights[at]);
-        squares += slopes.iter().map(|slope| slope * slope).sum::<f64>() / DIM as f64;
-        for (weight, slope) in weights.iter_mut().zip(slopes) {
-            *weight -= 0.3 * slope / (squares + 0.01).sqrt();
+        squares += grads.iter().map(|grad| grad * grad).sum::<f64>() / DIM as f64;
+        for (weight, grad) in weights.iter_mut().zip(grads) {
+            *weight -= 0.3 * grad / (squares + 0.01).sqrt();
         }
     }
     for (found, expected) in rows[0].iter().zip(weights.into_iter().chain([squares])) {
@@ -434,5 +430,69 @@ fn rowwise_adagrad_accumulates_the_mean_square_of_a_row() {
             (f64::from(*found) - expected).abs() < 1e-5,
             "{found} instead of {expected}"
         );
+    }
+}
+
+/// A gradient of 1 and then only zeros, with no more scaling than momentum's own.
+#[test]
+fn a_late_gradient_moves_the_weight_at_once_to_where_it_would_be_by_now() {
+    for kind in ["momentum", "nesterov"] {
+        let rule = rule(json!({"type": kind, "learning_rate": 1, "momentum": 0.8}));
+        let path = |staleness| {
+            let (mut weight, mut state) = ([0.0], [0.0]);
+            let step = |step| {
+                let update =
+                    rule.at_step(step)
+                        .late_by(if step == 1 { staleness } else { step % 4 });
+                update.apply(&mut weight, &mut state, &[f32::from(step == 1)]);
+                weight[0]
+            };
+            Vec::from_iter((1..20).map(step))
+        };
+        for (late, prompt) in path(3).into_iter().zip(&path(0)[3..]) {
+            assert!((late - prompt).abs() < 1e-5, "{kind}: {late} {prompt}");
+        }
+    }
+}
+
+/// The loss is w²/2. With so large an ε, Adam is linear.
+#[test]
+fn momentum_converges_on_stale_gradients_where_it_would_oscillate() {
+    for section in [
+        json!({"type": "momentum", "learning_rate": 0.04}),
+        json!({"type": "adam", "learning_rate": 5e5, "epsilon": 1e6, "beta2": 0.999}),
+    ] {
+        let rule = rule(section);
+        let distance = |told| {
+            let (mut weights, mut state) = (vec![1.0_f32; 4], initial_state(&rule, 1));
+            for step in 1..=300 {
+                let (mut weight, gradient) = ([weights[step + 2]], [weights[step - 1]]);
+                (rule.at_step(100_000).late_by(told)).apply(&mut weight, &mut state, &gradient);
+                weights.extend(weight);
+            }
+            weights[280..]
+                .iter()
+                .map(|weight| weight.abs())
+                .sum::<f32>()
+        };
+        assert!(
+            distance(3) < 0.01 && distance(0) > 10.0,
+            "{} {}",
+            distance(3),
+            distance(0)
+        );
+    }
+}
+
+#[test]
+fn adam_moves_a_weight_little_after_its_gradients_stop_however_stale() {
+    let rule = rule(json!({"type": "adam", "learning_rate": 1, "beta2": 0.95}));
+    for staleness in [0, 7, 1000] {
+        let (mut weight, mut state) = ([0.0_f32], [0.0; 2]);
+        for step in 1000..3000 {
+            let gradient = [if step == 1000 { 0.01 } else { 0.0 }];
+            (rule.at_step(step).late_by(staleness)).apply(&mut weight, &mut state, &gradient);
+        }
+        assert!(weight[0].abs() < 10.0, "{weight:?} at {staleness}");
     }
 }

@@ -4,14 +4,16 @@ use std::array;
 use std::ops::IndexMut;
 
 use super::formula::{
-    Adagrad, Adam, AnyPowerFtrl, Formula, Ftrl, Momentum, MovingAverage, Penalized, RmsProp, Sgd,
-    square,
+    Adagrad, Adam, AnyPowerFtrl, Assign, Formula, Ftrl, Momentum, MovingAverage, Penalized,
+    RmsProp, Sgd, square,
 };
 use super::rule::{Method, Penalties};
 use crate::kernels::vectorized;
 
 /// Table rows are updated in blocks of this many weights: one vector on most CPUs.
 const BLOCK: usize = 8;
+/// In units of the staleness. On Fashion-MNIST, 2 ended more accurate than 1 or 3.
+const ADAM_LOOK_AHEAD: f64 = 2.0;
 
 /// An optimizer at one step. A weight's result never depends on where its slice begins or ends.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +23,7 @@ pub struct Update {
     pub(super) rate: f32,
     /// Adam's factor on the rate.
     pub(super) bias_correction: f32,
+    pub(super) staleness: u64,
 }
 
 impl Update {
@@ -30,6 +33,13 @@ impl Update {
             rate: self.rate * factor,
             ..self
         }
+    }
+
+    /// For a gradient that is so many updates late. Momentum is a delay too, and the two together make
+    /// the weights oscillate. So the part of the gradient that momentum would have applied by now is
+    /// applied at once.
+    pub fn late_by(self, staleness: u64) -> Self {
+        Self { staleness, ..self }
     }
 
     /// `state` holds each slot in turn, each as long as `weights`.
@@ -61,7 +71,7 @@ impl Update {
             });
         };
         let (rate, epsilon) = (self.rate, epsilon as f32);
-        let mut descent = self.with_penalties(Sgd { rate });
+        let mut sgd = self.with_penalties(Sgd { rate });
         vectorized(
             #[inline(always)]
             || {
@@ -69,11 +79,11 @@ impl Update {
                     let (weights, squares) = rows[row].as_mut().split_at_mut(dim);
                     let mut sum = 0.0;
                     for (&weight, &gradient) in weights.iter().zip(gradient) {
-                        sum += square(descent.slope(weight, gradient));
+                        sum += square(sgd.gradient(weight, gradient));
                     }
                     squares[0] += sum / dim as f32;
-                    descent.formula.rate = rate / (squares[0] + epsilon).sqrt();
-                    update_row(descent, weights, &mut [], gradient);
+                    sgd.formula.rate = rate / (squares[0] + epsilon).sqrt();
+                    update_row(sgd, weights, &mut [], gradient);
                 }
             },
         );
@@ -85,17 +95,22 @@ impl Update {
         match self.method {
             Method::Frozen => {}
             Method::MovingAverage { gain } => fused(target, MovingAverage { gain: gain as f32 }),
+            Method::Buffer { .. } => fused(target, Assign),
             Method::Sgd => self.penalized(target, Sgd { rate }),
             Method::Momentum { momentum, nesterov } => {
-                let momentum = momentum as f32;
-                self.penalized(
-                    target,
-                    Momentum {
-                        rate,
-                        momentum,
-                        nesterov,
+                let ahead = self.staleness.saturating_add(nesterov.into());
+                let kept = libm::pow(momentum, ahead as f64);
+                let formula = Momentum {
+                    rate,
+                    momentum: momentum as f32,
+                    entering: libm::pow(momentum, self.staleness as f64) as f32,
+                    of_velocity: if nesterov { momentum as f32 } else { 1.0 },
+                    of_gradient: match ahead {
+                        0 | 1 => ahead as f32,
+                        _ => ((1.0 - kept) / (1.0 - momentum)) as f32,
                     },
-                );
+                };
+                self.penalized(target, formula);
             }
             Method::Adagrad { epsilon, .. } => {
                 let epsilon = epsilon as f32;
@@ -126,10 +141,15 @@ impl Update {
                 beta2,
                 epsilon,
             } => {
+                // As in sync mode, the mean then spans some ten rounds of all workers.
+                // It must not outlast the squares, or their ratio would grow without bound.
+                let beta1 =
+                    libm::pow(beta1, 1.0 / (1.0 + self.staleness as f64)).min(beta2.max(beta1));
                 let formula = Adam {
                     rate: rate * self.bias_correction,
                     mean_gain: gain(beta1),
                     square_gain: gain(beta2),
+                    of_gradient: gain(libm::pow(beta1, ADAM_LOOK_AHEAD * self.staleness as f64)),
                     epsilon: epsilon as f32,
                 };
                 self.penalized(target, formula);

@@ -1,26 +1,26 @@
 //! Where everything that is shown goes: results to stdout, progress to stderr, and the rest to the
 //! page and the files.
 
-use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::board::Board;
+use super::live::LiveState;
 use super::record::{Entry, Recorder};
-use super::{http, progress};
-use crate::control::{Chronicle, Shown};
-use crate::protocol::Watched;
+use super::token::PageKey;
+use super::{http, output, progress};
+use crate::distributed::control::{Telemetry, TrainingEvent};
+use crate::distributed::protocol::Watched;
 
 const FREE_LOOPBACK_PORT: &str = "127.0.0.1:0";
 
-#[derive(clap::Args, Debug, Default)]
+#[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Monitoring flags")]
 pub struct Monitoring {
-    /// Where to serve the live page and /metrics, to anyone who can reach it [default: a free port on loopback]
+    /// Where to serve the live page and /metrics, to anyone who can reach it [default: a free port on loopback, with a token]
     #[arg(long, value_name = "HOST:PORT")]
     pub http: Option<String>,
     /// Serve no page and no /metrics, and write no TensorBoard events, metrics.jsonl or report.html
@@ -28,65 +28,95 @@ pub struct Monitoring {
     pub no_monitoring: bool,
 }
 
+impl Monitoring {
+    pub fn check(&self) -> Result<()> {
+        if let Some(address) = &self.http {
+            TcpListener::bind(address).map_err(|error| cannot_serve(address, error.into()))?;
+        }
+        Ok(())
+    }
+}
+
+fn cannot_serve(address: &str, error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot serve at --http {address}: {error:#}; give a free HOST:PORT of this machine, or \
+         port 0 for any"
+    )
+}
+
 pub struct Console {
     json: bool,
     /// `None` when monitoring is off.
-    board: Option<Arc<Board>>,
+    live: Option<Arc<LiveState>>,
     http: Option<SocketAddr>,
+    /// What follows that address in the log: the token, where one is needed.
+    prefix: String,
     /// From the first time that this process leads.
     recorder: Option<Recorder>,
 }
 
 impl Console {
-    pub fn new(json: bool, monitoring: &Monitoring) -> Result<Self> {
-        let board = (!monitoring.no_monitoring).then(Arc::<Board>::default);
-        let http = board
-            .clone()
-            .map(|board| serve(monitoring.http.as_deref(), board));
+    pub fn new(json: bool, monitoring: &Monitoring, page_key: String) -> Result<Self> {
+        let live = (!monitoring.no_monitoring).then(Arc::<LiveState>::default);
+        let served =
+            (live.clone()).map(|live| serve(monitoring.http.as_deref(), PageKey(page_key), live));
+        let (http, prefix) = served.transpose()?.flatten().unzip();
         Ok(Self {
             json,
-            http: http.transpose()?.flatten(),
-            board,
+            http,
+            prefix: prefix.unwrap_or_default(),
+            live,
             recorder: None,
         })
     }
 
-    pub fn show(&mut self, shown: Shown) {
-        let line = match shown {
-            Shown::Progress(now) => return progress::show(&now, self.json),
-            Shown::Overview(overview) => {
-                return self
-                    .board
-                    .iter()
-                    .for_each(|board| board.post(overview.clone()));
+    pub fn page(&self) -> Option<SocketAddr> {
+        self.http
+    }
+
+    pub fn show(&mut self, telemetry: Telemetry) {
+        let line = match telemetry {
+            Telemetry::Progress(now) => return progress::show(&now, self.json),
+            Telemetry::ProcessStatus(status) => {
+                if let Some(live) = &self.live {
+                    live.set_status(status);
+                }
+                return;
             }
-            Shown::Chronicle(entry) => return self.record(Entry::Chronicle(entry)),
-            Shown::Evaluated { step, metrics } => {
+            Telemetry::TrainingEvent(event) => return self.record(Entry::TrainingEvent(event)),
+            Telemetry::Evaluated { step, metrics } => {
                 progress::evaluated(step, &metrics);
                 return self.record(Entry::Evaluated(step, metrics));
             }
-            Shown::Watched(watched) if self.json => json!(watched).to_string(),
-            Shown::Watched(Watched { step, name, values }) => {
+            Telemetry::Watched(watched) if self.json => json!(watched).to_string(),
+            Telemetry::Watched(Watched { step, name, values }) => {
                 let values: Vec<_> = values.iter().map(|value| format!("{value:.4}")).collect();
                 format!("step {step}: {name} = [{}]", values.join(", "))
             }
-            Shown::Score(score) => score.to_string(),
-            Shown::Summary(summary) => {
-                progress::clear();
+            Telemetry::Score(score) => score.to_string(),
+            Telemetry::Summary(summary) => {
+                output::bar(None);
                 summary.to_string()
             }
         };
-        // Losing the reader is no reason to stop training.
-        progress::suspend(|| drop(writeln!(io::stdout(), "{line}")));
+        output::result(&line);
     }
 
     fn record(&mut self, entry: Entry) {
-        if let (Entry::Chronicle(Chronicle::Claimed { .. }), Some(board)) = (&entry, &self.board) {
+        if let (Entry::TrainingEvent(TrainingEvent::Ended { status, .. }), Some(live)) =
+            (&entry, &self.live)
+        {
+            live.set_end(status);
+        }
+        if let (Entry::TrainingEvent(TrainingEvent::Claimed { .. }), Some(live)) =
+            (&entry, &self.live)
+        {
             if let Some(address) = self.http {
-                info!(page = %address, "live page at http://{address}/");
+                let page = format!("{address}{}", self.prefix);
+                info!(page, "live page at http://{page}/");
             }
             if self.recorder.is_none() {
-                let started = Recorder::start(board.clone());
+                let started = Recorder::start(live.clone());
                 self.recorder = started
                     .inspect_err(|error| warn!("no curves: {error:#}"))
                     .ok();
@@ -99,22 +129,27 @@ impl Console {
 }
 
 /// Failing is an error only at an address that the user chose.
-fn serve(chosen: Option<&str>, board: Arc<Board>) -> Result<Option<SocketAddr>> {
-    match (
-        http::serve(chosen.unwrap_or(FREE_LOOPBACK_PORT), board),
-        chosen,
-    ) {
-        (Ok(address), _) => {
-            info!(http = %address, "metrics at http://{address}/metrics");
+fn serve(
+    chosen: Option<&str>,
+    key: PageKey,
+    live: Arc<LiveState>,
+) -> Result<Option<(SocketAddr, String)>> {
+    let served = http::serve(
+        chosen.unwrap_or(FREE_LOOPBACK_PORT),
+        key,
+        chosen.is_none(),
+        live,
+    );
+    match (served, chosen) {
+        (Ok((address, prefix)), _) => {
+            let http = format!("{address}{prefix}");
+            info!(http, "metrics at http://{http}/metrics");
             if !address.ip().is_loopback() {
                 warn!("anyone who reaches {address} can read the page and the metrics");
             }
-            Ok(Some(address))
+            Ok(Some((address, prefix)))
         }
-        (Err(error), Some(address)) => Err(anyhow!(
-            "cannot serve at --http {address}: {error:#}; give a free HOST:PORT of this machine, \
-             or port 0 for any"
-        )),
+        (Err(error), Some(address)) => Err(cannot_serve(address, error)),
         (Err(error), None) => {
             warn!("no live page and no metrics: {error:#}");
             Ok(None)
@@ -124,6 +159,11 @@ fn serve(chosen: Option<&str>, board: Arc<Board>) -> Result<Option<SocketAddr>> 
 
 impl Drop for Console {
     fn drop(&mut self) {
-        progress::clear();
+        output::bar(None);
+        // First, so that an open page gets the last points too.
+        self.recorder = None;
+        if let Some(live) = &self.live {
+            live.close();
+        }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 const MAX_POINTS: usize = 600;
-const MAX_CURVES: usize = 64;
+const MAX_CURVES: usize = 128;
 const MAX_EVENTS: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Line {
+pub struct MetricRecord {
     pub kind: Kind,
     pub step: u64,
     /// Seconds since 1970.
@@ -27,7 +27,7 @@ pub struct Line {
     pub values: Map<String, Value>,
 }
 
-impl Line {
+impl MetricRecord {
     /// Its numbers, under names such as `train/loss`.
     pub fn scalars(&self) -> impl Iterator<Item = (String, f64)> {
         let group = match self.kind {
@@ -42,7 +42,7 @@ impl Line {
 #[derive(Default, Serialize)]
 pub struct History {
     curves: BTreeMap<String, Curve>,
-    events: VecDeque<Line>,
+    events: VecDeque<MetricRecord>,
 }
 
 /// Each point is the mean of up to `stride` values, at the step of the last of them.
@@ -79,14 +79,18 @@ impl Curve {
 }
 
 impl History {
-    pub fn add(&mut self, line: &Line) {
-        if line.kind == Kind::Event {
+    pub fn add(&mut self, record: &MetricRecord) {
+        if record.kind == Kind::Event {
             if self.events.len() == MAX_EVENTS {
                 self.events.pop_front();
             }
-            return self.events.push_back(line.clone());
+            return self.events.push_back(record.clone());
         }
-        for (name, value) in line.scalars() {
+        self.add_points(record.step, record.scalars());
+    }
+
+    pub fn add_points(&mut self, step: u64, values: impl Iterator<Item = (String, f64)>) {
+        for (name, value) in values {
             if self.curves.len() < MAX_CURVES || self.curves.contains_key(&name) {
                 let new = || Curve {
                     points: Vec::new(),
@@ -95,7 +99,7 @@ impl History {
                     latest: value,
                 };
                 let curve = self.curves.entry(name).or_insert_with(new);
-                curve.add(line.step, value);
+                curve.add(step, value);
             }
         }
     }
@@ -117,7 +121,7 @@ mod tests {
         for step in 1..=10_000 {
             let values = Map::from_iter([("loss".into(), step.into())]);
             let (kind, time) = (Kind::Train, 0.0);
-            history.add(&Line {
+            history.add(&MetricRecord {
                 kind,
                 step,
                 time,

@@ -14,7 +14,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
-use super::progress;
+use super::output;
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -34,6 +34,7 @@ pub enum Level {
 }
 
 pub fn init(format: Format, level: Level) {
+    output::start();
     tracing::subscriber::set_global_default(subscriber(format, level, || Stderr))
         .expect("logging is set up once");
 }
@@ -45,7 +46,7 @@ where
     let lines = tracing_subscriber::fmt::layer().with_writer(writer);
     let detailed = level >= Level::Debug;
     let lines = match format {
-        Format::Text => lines.event_format(Plain { detailed }).boxed(),
+        Format::Text => lines.event_format(TextFormat { detailed }).boxed(),
         Format::Json => lines.json().flatten_event(true).with_target(false).boxed(),
     };
     let most = match level {
@@ -62,11 +63,11 @@ where
 
 /// A message says everything a person needs; an event's other fields are for JSON readers.
 /// `detailed` adds them, and the time, for following a job across processes.
-struct Plain {
+struct TextFormat {
     detailed: bool,
 }
 
-impl<S, N> FormatEvent<S, N> for Plain
+impl<S, N> FormatEvent<S, N> for TextFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -108,12 +109,13 @@ impl Visit for Message {
     }
 }
 
+/// Each write is one event.
 struct Stderr;
 
 impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        // Losing the log's reader is no reason to stop training.
-        progress::suspend(|| drop(io::stderr().write_all(line)));
+        let text = line.strip_suffix(b"\n").unwrap_or(line);
+        output::log(&String::from_utf8_lossy(text));
         Ok(line.len())
     }
 

@@ -2,23 +2,12 @@
 
 use std::io::{self, IsTerminal};
 
-use indicatif::{ProgressBar, ProgressStyle};
-use parking_lot::Mutex;
+use serde_json::Value;
 use tracing::info;
 
-use crate::control::Progress;
-use crate::model::Metrics;
-
-static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
-
-/// Hides the bar while `write` uses the terminal.
-pub fn suspend<R>(write: impl FnOnce() -> R) -> R {
-    let bar = BAR.lock().clone();
-    match bar {
-        Some(bar) => bar.suspend(write),
-        None => write(),
-    }
-}
+use super::output::{self, Bar};
+use crate::distributed::control::Progress;
+use crate::job::Metric;
 
 pub(super) fn show(progress: &Progress, json_logs: bool) {
     let &Progress {
@@ -35,11 +24,7 @@ pub(super) fn show(progress: &Progress, json_logs: bool) {
         "epoch {epoch}, {loss_text}{examples_per_second:.0} examples/s, workers: {workers}"
     );
     if !json_logs && io::stderr().is_terminal() {
-        let mut bar = BAR.lock();
-        let bar = bar.get_or_insert_with(new_bar);
-        bar.set_length(steps);
-        bar.set_position(step);
-        bar.set_message(text);
+        output::bar(Some(Bar { step, steps, text }));
     } else if progress.is_logged {
         info!(
             step,
@@ -48,38 +33,25 @@ pub(super) fn show(progress: &Progress, json_logs: bool) {
     }
 }
 
-pub(super) fn evaluated(step: u64, metrics: &Metrics) {
-    let &Metrics {
-        rows,
-        loss,
-        accuracy,
-        auc,
-        rmse,
-        ..
-    } = metrics;
-    let named = [
-        ("loss", Some(loss)),
-        ("accuracy", accuracy),
-        ("auc", auc),
-        ("rmse", rmse),
-    ];
-    let text: String = named
-        .iter()
-        .filter_map(|(name, value)| Some(format!(", {name} {:.4}", (*value)?)))
+pub(super) fn evaluated(step: u64, metrics: &Value) {
+    let [loss, accuracy, auc, rmse] =
+        ["loss", "accuracy", "auc", "rmse"].map(|name| metrics[name].as_f64());
+    let (rows, loss) = (
+        metrics["rows"].as_u64().unwrap_or(0),
+        loss.unwrap_or(f64::NAN),
+    );
+    // A built-in model has many more, and they are in the summary.
+    let is_shown = |name: &str| {
+        ["loss", "accuracy", "auc", "rmse"].contains(&name) || !Metric(name.into()).is_known()
+    };
+    let numbers = Metric::all_in(metrics)
+        .into_iter()
+        .filter(|(name, _)| name.0 != "loss" && is_shown(&name.0));
+    let text: String = numbers
+        .map(|(name, value)| format!(", {} {value:.4}", name.0))
         .collect();
     info!(
         evaluated_step = step,
-        rows, loss, accuracy, auc, rmse, "evaluated step {step}: {rows} rows{text}"
+        rows, loss, accuracy, auc, rmse, "evaluated step {step}: {rows} rows, loss {loss:.4}{text}"
     );
-}
-
-fn new_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:20} {pos}/{len}, {eta} left, {wide_msg}");
-    ProgressBar::no_length().with_style(style.expect("the template is valid"))
-}
-
-pub(super) fn clear() {
-    if let Some(bar) = BAR.lock().take() {
-        bar.finish_and_clear();
-    }
 }

@@ -1,32 +1,71 @@
-//! A snapshot as text, for `gradwell status`.
+//! A job's status as text, for `gradwell status`.
 
+use crate::distributed::protocol::{FollowStatus, JobStatus, MemberView, Times};
 use crate::job::Mode;
-use crate::protocol::{MemberView, Snapshot, Times};
 
 /// These columns hold words, and the rest numbers.
 const LEFT_ALIGNED: usize = 3;
+/// Of each kind. The JSON has more.
+const MAX_LISTED_FILES: usize = 20;
 
-pub fn table(job: &Snapshot) -> String {
+pub fn table(job: &JobStatus) -> Vec<String> {
     let mut rows = vec![Vec::new()];
     let heads = ["member", "address", "state", "examples/s"].into_iter();
     rows[0].extend(heads.chain(Times::NAMES).chain(["busy"]).map(String::from));
     rows.extend(job.members.iter().map(row));
     let mut lines = heading(job);
     lines.push(String::new());
-    lines.extend(aligned(&rows));
+    lines.extend(aligned(&rows, LEFT_ALIGNED));
+    lines.extend(job.follow.iter().flat_map(follow_lines));
     if !job.bottlenecks.is_empty() {
         lines.push(String::new());
         lines.extend(job.bottlenecks.iter().map(|found| found.message.clone()));
     }
-    lines.join("\n") + "\n"
+    lines
 }
 
-fn heading(job: &Snapshot) -> Vec<String> {
+/// They begin with an empty one.
+pub fn follow_lines(follow: &FollowStatus) -> Vec<String> {
+    let lag = match follow.untrained_files + follow.arriving_files {
+        0 => "up to date".into(),
+        _ => format!(
+            "{} behind, with {} rows of {} file(s) to train, and {} file(s) arriving",
+            duration(follow.lag_seconds),
+            follow.untrained_rows,
+            follow.untrained_files,
+            follow.arriving_files
+        ),
+    };
+    let mut lines = vec![
+        String::new(),
+        format!("{} file(s) taken; {lag}", follow.files),
+    ];
+    lines.extend(follow.problems.iter().map(|it| format!("data.train: {it}")));
+    let set_aside = follow.set_aside.iter();
+    let set_aside = Vec::from_iter(set_aside.map(|it| format!("{}: {}", it.file, it.reason)));
+    for (count, what, files) in [
+        (follow.set_aside_files, "set aside", &set_aside),
+        (follow.deletable_files, "may be deleted", &follow.deletable),
+    ] {
+        let shown = &files[..files.len().min(MAX_LISTED_FILES)];
+        lines.extend((count > 0).then(|| format!("{count} file(s) {what}:")));
+        lines.extend(shown.iter().map(|file| format!("  {file}")));
+        let more = count.saturating_sub(shown.len() as u64);
+        lines.extend(
+            (more > 0)
+                .then(|| format!("  and {more} more; status --model_dir DIR --json lists all")),
+        );
+    }
+    lines
+}
+
+fn heading(job: &JobStatus) -> Vec<String> {
     let mode = job.mode.map_or("", |mode| match mode {
         Mode::Async => " (async)",
         Mode::Sync => " (sync)",
     });
     let mut lines = vec![format!("{}: {}{mode}", job.model_dir, job.phase)];
+    lines.extend(job.reason.clone());
     if job.steps == 0 {
         return lines;
     }
@@ -66,12 +105,13 @@ fn row(member: &MemberView) -> Vec<String> {
     cells
 }
 
-fn aligned(rows: &[Vec<String>]) -> impl Iterator<Item = String> {
+/// The first `words` columns stand left, and the rest right.
+pub fn aligned(rows: &[Vec<String>], words: usize) -> impl Iterator<Item = String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: Vec<_> = (0..rows[0].len()).filter_map(width).collect();
     rows.iter().map(move |row| {
         let cells = row.iter().zip(&widths).enumerate();
-        let cells = cells.map(|(column, (cell, &width))| match column < LEFT_ALIGNED {
+        let cells = cells.map(|(column, (cell, &width))| match column < words {
             true => format!("{cell:<width$}  "),
             false => format!("{cell:>width$}  "),
         });

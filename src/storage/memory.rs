@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Entry, Hold, Storage};
+use super::{Entry, LockGuard, Storage};
 
 /// Clones share their files.
 #[derive(Clone, Default)]
@@ -17,7 +17,7 @@ pub struct Memory(Arc<Mutex<Disk>>);
 #[derive(Default)]
 struct Disk {
     files: BTreeMap<String, Bytes>,
-    held: BTreeSet<String>,
+    locked: BTreeSet<String>,
     /// How many more changes succeed, and how the rest fail.
     failure: Option<(usize, ErrorKind)>,
 }
@@ -66,8 +66,7 @@ impl Storage for Memory {
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut disk = self.0.lock();
         disk.allow_change()?;
-        disk.files
-            .insert(name.into(), Bytes::copy_from_slice(bytes));
+        disk.files.insert(name.into(), bytes.to_vec().into());
         Ok(())
     }
 
@@ -77,8 +76,7 @@ impl Storage for Memory {
         if disk.files.contains_key(name) {
             return Ok(false);
         }
-        disk.files
-            .insert(name.into(), Bytes::copy_from_slice(bytes));
+        disk.files.insert(name.into(), bytes.to_vec().into());
         Ok(true)
     }
 
@@ -89,18 +87,18 @@ impl Storage for Memory {
         Ok(())
     }
 
-    fn hold(&self, name: &str) -> io::Result<Hold> {
+    fn lock(&self, name: &str) -> io::Result<LockGuard> {
         let mut disk = self.0.lock();
         disk.allow_change()?;
-        if !disk.held.insert(name.into()) {
+        if !disk.locked.insert(name.into()) {
             return Err(ErrorKind::WouldBlock.into());
         }
         disk.files.entry(name.into()).or_default();
-        Ok(Box::new(Held(self.clone(), name.into())))
+        Ok(Box::new(Guard(self.clone(), name.into())))
     }
 
-    fn is_held(&self, name: &str) -> io::Result<bool> {
-        Ok(self.0.lock().held.contains(name))
+    fn is_locked(&self, name: &str) -> io::Result<bool> {
+        Ok(self.0.lock().locked.contains(name))
     }
 
     fn describe(&self) -> String {
@@ -108,11 +106,11 @@ impl Storage for Memory {
     }
 }
 
-struct Held(Memory, String);
+struct Guard(Memory, String);
 
-impl Drop for Held {
+impl Drop for Guard {
     fn drop(&mut self) {
         let Self(Memory(disk), name) = self;
-        disk.lock().held.remove(name);
+        disk.lock().locked.remove(name);
     }
 }

@@ -54,15 +54,15 @@ fn one_of_many_creators_wins() {
 }
 
 #[test]
-fn a_hold_lasts_until_it_is_dropped() {
+fn a_lock_lasts_until_its_guard_is_dropped() {
     on_both(|storage| {
-        assert!(!storage.is_held("lock").unwrap());
-        let hold = storage.hold("lock").unwrap();
-        assert!(storage.is_held("lock").unwrap());
-        let refusal = storage.hold("lock").err().unwrap();
-        assert_eq!(refusal.kind(), ErrorKind::WouldBlock);
-        drop(hold);
-        assert!(!storage.is_held("lock").unwrap());
+        assert!(!storage.is_locked("lock").unwrap());
+        let guard = storage.lock("lock").unwrap();
+        assert!(storage.is_locked("lock").unwrap());
+        let failure = storage.lock("lock").err().unwrap();
+        assert_eq!(failure.kind(), ErrorKind::WouldBlock);
+        drop(guard);
+        assert!(!storage.is_locked("lock").unwrap());
     });
 }
 
@@ -71,7 +71,7 @@ fn reading_creates_nothing_and_names_stay_inside() {
     let folder = tempfile::tempdir().unwrap();
     let storage = Local::new(folder.path().join("model"));
     assert!(names(&storage, "").is_empty());
-    assert!(!storage.is_held("a/lock").unwrap());
+    assert!(!storage.is_locked("a/lock").unwrap());
     let outside = folder.path().join("x");
     for name in ["../x", outside.to_str().unwrap()] {
         assert_eq!(
@@ -83,7 +83,7 @@ fn reading_creates_nothing_and_names_stay_inside() {
 }
 
 #[test]
-fn remote_paths_are_absolute_and_tidy() {
+fn remote_paths_are_absolute_and_normalized() {
     let joined = |base: &str, path| super::join(base.as_ref(), path).display().to_string();
     assert_eq!(joined("/jobs", "s3://b/x/*.csv"), "s3://b/x/*.csv");
     assert_eq!(joined("s3://b/jobs/", "./../data//x"), "s3://b/data/x");

@@ -25,6 +25,19 @@ fn a_plan_that_ends_before_the_checkpoint_is_refused() {
 }
 
 #[test]
+fn a_coordinator_refuses_a_wrong_layer_to_watch_before_any_worker_sees_it() {
+    let folder = Folder::new();
+    stop_midway(&folder);
+    let cluster = Cluster::new(&folder, &[("ps", 1), ("coordinator", 1), ("worker", 1)]);
+    let _ps = cluster.start("ps", "");
+    cluster
+        .node("coordinator", 0, TOY)
+        .set(r#"model.watch=["outptu"]"#)
+        .exits(2)
+        .said("model.watch");
+}
+
+#[test]
 fn a_key_that_the_stored_mode_rules_out_is_refused() {
     let folder = Folder::new();
     stop_midway(&folder);
@@ -36,6 +49,44 @@ fn a_key_that_the_stored_mode_rules_out_is_refused() {
     folder
         .gradwell("--model_dir model --set train.step_delay_ms=0")
         .exits(0);
+}
+
+#[test]
+fn a_finished_job_does_not_pass_over_other_settings() {
+    let folder = Folder::new();
+    let job = folder.learning_job(40) + " --set train.epochs=2";
+    folder.gradwell(&job).exits(0);
+    let before = folder.files("model");
+    for (set, key) in [
+        (
+            "optimizer.learning_rate=0.5",
+            "optimizer.learning_rate is 0.5 here but 0.001 there",
+        ),
+        ("optimizer.schedule.type=cosine", "optimizer.schedule"),
+        ("optimizer.clip_norm=1", "optimizer.clip_norm"),
+        ("train.epochs=1", "train.epochs is 1 here but 2 there"),
+        ("tables.admit_after=3", "tables.admit_after"),
+        ("warm_start.from=other", "warm_start"),
+    ] {
+        for command in ["", "check", "launch --ps 1 --workers 1"] {
+            let mut run = folder.gradwell(&format!("{command} {job}"));
+            run.set(set).exits(2).said("already finished").said(key);
+        }
+    }
+    let mut run = folder.gradwell(&job);
+    run.set("checkpoint.keep=1")
+        .exits(0)
+        .said("checkpoint.keep is 1 here");
+    let check = folder.gradwell(&format!("check {job}")).exits(0).stdout();
+    assert!(check.contains("which has finished"), "{check}");
+    assert_eq!(folder.files("model"), before);
+
+    let longer = "train.epochs=3 optimizer.learning_rate=0.5";
+    folder.gradwell(&job).set(longer).exits(0);
+    assert_eq!(folder.summary()["global_step"], 30);
+    folder.write("rows.csv", "x,user,label\n1,u1,0\n2,u2,1\n");
+    let mut check = folder.gradwell(&format!("check {job}"));
+    check.set(longer).exits(2).said("other data");
 }
 
 #[test]

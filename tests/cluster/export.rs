@@ -83,6 +83,9 @@ fn check_table(label: Value, model: Value) {
             {"name": "numbers", "type": "numeric", "columns": ["price", "time", "code", "size"]},
             {"name": "raw", "type": "numeric", "column": "price", "standardize": false, "default": 2},
             {"name": "logs", "type": "numeric", "columns": ["price", "size"], "log": true, "default": -3},
+            {"name": "pieces", "type": "numeric", "column": "price", "boundaries": [0.2, 0.7, 1.3, 1.5]},
+            {"name": "late", "type": "numeric", "column": "time", "boundaries": [1.7e9, 1_700_000_020], "default": 0},
+            {"name": "clipped", "type": "numeric", "columns": ["price", "size"], "clip": 1},
             {"name": "band", "type": "bucketized", "column": "price", "boundaries": [0.1, 0.7, 1.3]},
             {"name": "filled", "type": "bucketized", "column": "price", "boundaries": [0.9], "default": 1},
             {"name": "city", "type": "vocabulary"},
@@ -132,6 +135,49 @@ fn the_job_that_init_writes() {
 }
 
 #[test]
+#[ignore = "needs onnxruntime"]
+fn free_text_in_any_script_and_letter_case() {
+    let pieces = [
+        "Good",
+        "GOOD good",
+        "not",
+        "don't",
+        "ОТЛИЧНО!",
+        "отлично",
+        "ΟΔΟΣ οδος",
+        "很好，USB线",
+        "👍👍",
+        "अच्छा है।",
+        "İyi ßÉ",
+        "อร่อย",
+        "7.0",
+        "True",
+        "",
+        "…",
+        "?",
+        "\n",
+        "pneumonoultramicroscopicsilicovolcanoconiosis",
+    ];
+    let line = |row: usize| {
+        let piece = |place: usize| pieces[(row / (1 + place) + place * place) % pieces.len()];
+        let text = Vec::from_iter((0..row % 5).map(piece)).join(" ");
+        format!("{}\n", json!({"review": text, "label": row % 3}))
+    };
+    let folder = Folder::new();
+    folder.write("train.jsonl", String::from_iter((0..200).map(line)));
+    folder.write("new.jsonl", String::from_iter((150..500).map(line)));
+    let job = json!({
+        "data": {"train": "train.jsonl", "missing": ["?"], "label": {"type": "class"}},
+        "features": [{"name": "review", "type": "text"}],
+        "model": {"preset": "wide_and_deep", "hidden": [4], "combiners": {"review": "sqrtn"}},
+        "optimizer": {"learning_rate": 0.05},
+        "train": {"epochs": 3, "batch_size": 16},
+    });
+    folder.write("job.json", job.to_string());
+    check_export(&folder, "job.json", "", "new.jsonl");
+}
+
+#[test]
 #[ignore = "needs onnxruntime and Debian's dataset-fashion-mnist"]
 fn images() {
     let images = "/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz";
@@ -142,7 +188,7 @@ fn images() {
 #[test]
 #[ignore = "needs onnxruntime"]
 fn several_classes_with_missing_and_unseen_values() {
-    let model = json!({"preset": "wide_and_deep", "hidden": [16], "dropout": 0.1});
+    let model = json!({"preset": "wide_and_deep", "hidden": [16], "dropout": 0.1, "members": 3});
     check_table(json!({"column": "kind", "type": "class"}), model);
 }
 
@@ -199,7 +245,15 @@ fn a_large_table_goes_beside_the_onnx_file() {
     folder.write("job.json", job.to_string());
     check_export(&folder, "job.json", "", "new.csv");
     let size = |file| fs::metadata(folder.path(file)).unwrap().len();
-    assert_eq!(size("model.onnx.data"), 9001 * 512 * 4);
+    let beside = || {
+        let pattern = folder.path("model.onnx.*.data").display().to_string();
+        Vec::from_iter(glob::glob(&pattern).unwrap().flatten())
+    };
+    let first = beside();
+    assert_eq!(fs::metadata(&first[0]).unwrap().len(), 9001 * 512 * 4);
+    // The earlier graph can never find the later weights.
+    check_export(&folder, "job.json", "--set train.epochs=2", "new.csv");
+    assert!(beside().len() == 1 && beside() != first);
     assert!(size("model.onnx") < 1 << 20);
     folder
         .gradwell("export --model_dir model --format onnx --output /dev/stdout")
@@ -274,16 +328,36 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
         "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},
         "features": [{"name": "prediction", "type": "numeric"}],
     });
-    let mut dated = named_like_the_output.clone();
-    dated["features"] = json!([{"name": "day", "type": "numeric", "date": "%Y-%m-%d"}]);
+    let with = |features| {
+        let mut job = named_like_the_output.clone();
+        job["features"] = features;
+        job.to_string()
+    };
+    let dated = with(
+        json!([{"name": "day", "type": "numeric", "date": "%Y-%m-%d"}, {"name": "text", "type": "hashed", "column": "day"}]),
+    );
+    let shared = with(
+        json!([{"name": "cost", "type": "numeric"}, {"name": "text", "type": "hashed", "column": "cost"}]),
+    );
+    let accented = with(json!([{"name": "town", "type": "hashed"}]));
     for (job, reason) in [
-        ("dated.json", "\"day\" reads dates"),
+        ("dated.json", "reads \"day\" as dates and \"text\" does not"),
+        (
+            "shared.json",
+            "\"(5)\" (rows.csv, line 3), which is no plain number",
+        ),
+        ("accented.json", "the feature \"town\": it reads \"Leo"),
         ("job.json", "the column \"prediction\""),
         ("configs/toy.json", "without data"),
     ] {
         let folder = Folder::new();
-        folder.write("rows.csv", "prediction,day,y\n1,2024-01-31,2\n3,,4\n");
-        folder.write("dated.json", dated.to_string());
+        folder.write(
+            "rows.csv",
+            "prediction,day,cost,town,y\n1,2024-01-31,1,Oslo,2\n3,,(5),Leo\u{301}n,4\n",
+        );
+        folder.write("dated.json", &dated);
+        folder.write("shared.json", &shared);
+        folder.write("accented.json", &accented);
         folder.write("job.json", named_like_the_output.to_string());
         folder
             .gradwell(&format!(
@@ -345,4 +419,166 @@ fn lists_and_negative_ids() {
     });
     folder.write("job.json", job.to_string());
     check_export(&folder, "job.json", "", "new.jsonl");
+}
+
+/// Each column runs through its own cells, so that all meet in some rows.
+fn cycling(columns: &[(&str, &[&str])]) -> String {
+    let names = Vec::from_iter(columns.iter().map(|(name, _)| *name)).join(",");
+    let line = |row: usize| {
+        let cells = columns.iter().map(|(_, cells)| cells[row % cells.len()]);
+        format!("{},{}\n", Vec::from_iter(cells).join(","), row * row % 7)
+    };
+    format!("{names},y\n{}", (0..200).map(line).collect::<String>())
+}
+
+fn linear_job(data: Value, features: Value) -> String {
+    let mut job = json!({
+        "data": data,
+        "features": features,
+        "model": {"preset": "linear"},
+        "optimizer": {"type": "sgd", "learning_rate": 0.05},
+        "train": {"epochs": 2, "batch_size": 8},
+    });
+    job["data"]["train"] = json!("train.csv");
+    job["data"]["label"] = json!({"column": "y", "type": "number"});
+    job.to_string()
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn respelled_values_infinities_and_boundaries() {
+    let folder = Folder::new();
+    let towns = [
+        "Malmo\u{308}",
+        "ÅRHUS",
+        "New York",
+        "NA",
+        "7.0",
+        "True",
+        "plus",
+        "Plus",
+        "Vie\u{302}\u{323}t",
+        "Viê\u{323}t",
+        "2024-01-31T00:00:00",
+    ];
+    let ids = ["7", "true", "100000", "0", "007", "1.5", "NA"];
+    let numbers = ["0.1", "0.7", "1e-6", "2", "inf"];
+    folder.write(
+        "train.csv",
+        cycling(&[("town", &towns), ("id", &ids), ("x", &numbers)]),
+    );
+    let respelled = [
+        "MALMÖ",
+        "malmo\u{308}",
+        "Århus",
+        "a\u{30a}rhus",
+        "nEw YoRk",
+        "na",
+        "7",
+        "+7",
+        "7.00",
+        "TRUE",
+        "tRUE",
+        "PLUS",
+        "plus.",
+        "Bern",
+        "",
+    ];
+    let ids = [
+        &ids[..],
+        &[
+            "7.0", "True", "FALSE", "1e+05", "1.0E5", "-0.0", "007.0", "1.50", "1e5", "1.5e+00",
+            "-999.0", " 7.0 ",
+        ],
+    ]
+    .concat();
+    let numbers = [
+        &numbers[..],
+        &[
+            "-inf",
+            "0.699999988079071",
+            "0.69999999",
+            "0.10000000149011612",
+            "-999",
+            "",
+        ],
+    ]
+    .concat();
+    let towns = [&towns[..], &respelled].concat();
+    folder.write(
+        "new.csv",
+        cycling(&[("town", &towns), ("id", &ids), ("x", &numbers)]),
+    );
+    let features = json!([
+        {"name": "town", "type": "vocabulary"},
+        {"name": "id", "type": "hashed"},
+        {"name": "x", "type": "numeric", "log": true},
+        {"name": "band", "type": "bucketized", "column": "x", "boundaries": [0.1, 0.7]},
+    ]);
+    let data = json!({"missing_in": {"x": ["-999"], "id": ["-999"]}});
+    folder.write("job.json", linear_job(data, features));
+    check_export(&folder, "job.json", "", "new.csv");
+}
+
+/// Trains on dates in `train.csv`, which it also copies to `new.csv`.
+fn check_dates(folder: &Folder) {
+    // Both sides of the changes to and from summer time, of 1970, and of a month's and a year's end.
+    let instants = [
+        "2024-03-10T06:59:59Z",
+        "2024-03-10T07:00:00Z",
+        "2024-11-03T01:30:00-04:00",
+        "2024-11-03T01:30:00-05:00",
+        "1969-12-31T23:59:59.5-05:00",
+        "2031-03-01T04:59:00Z",
+        "",
+    ];
+    let days = [
+        "2000-02-29",
+        "1900-03-01",
+        "2100-02-28 23:00:00",
+        "1969-07-20 20:17:40",
+        "2023-12-31",
+        "2024-01-01",
+        "2024-08-31",
+        "2024-09-01",
+        "",
+    ];
+    let rows = cycling(&[
+        ("at", &instants),
+        ("day", &days),
+        ("x", &["1", "?", "2.5", "4"]),
+    ]);
+    folder.write("train.csv", &rows);
+    folder.write("new.csv", &rows);
+    let mut features = vec![json!({"name": "x", "type": "numeric"})];
+    for column in ["at", "day"] {
+        for (kind, part) in [
+            ("numeric", "days"),
+            ("identity", "month"),
+            ("identity", "weekday"),
+            ("identity", "hour"),
+        ] {
+            features.push(json!({"name": format!("{column}_{part}"), "type": kind, "column": column, "date": "%Y-%m-%d", "part": part}));
+        }
+    }
+    folder.write(
+        "job.json",
+        linear_job(json!({"timezone": "America/New_York"}), json!(features)),
+    );
+    check_export(folder, "job.json", "", "new.csv");
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn dates_in_a_zone_and_the_example_in_the_docs() {
+    let folder = Folder::new();
+    check_dates(&folder);
+    let docs = fs::read_to_string(repository("docs/export.md")).unwrap();
+    let example = docs.split("```").nth(3).unwrap().strip_prefix("python");
+    let check = "np.testing.assert_allclose(prediction, np.loadtxt('predictions.csv', skiprows=1), atol=1e-5)";
+    folder.write("example.py", format!("{}{check}\n", example.unwrap()));
+    let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
+    folder.command(&python, "example.py").exits(0);
+    folder.write("new.csv", "at,day,x\n,,\"1,5\"\n");
+    folder.command(&python, "example.py").exits(1).said("1,5");
 }

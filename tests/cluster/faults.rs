@@ -73,6 +73,19 @@ fn a_worker_blocked_on_a_read_hands_its_work_back() {
 }
 
 #[test]
+fn a_step_that_hangs_is_given_to_another_worker() {
+    in_both_modes(LED_BY_CHIEF, "timeouts.read_secs=1", |job| {
+        job.kill("worker 0");
+        job[CHIEF].wait_for("lost worker 0");
+        let mut hanging = job.command("worker 0");
+        job.start_as("worker 0", hanging.args(["--slowdown", "60000"]));
+        job[CHIEF].wait_for("takes unusually long");
+        job.trains(CHIEF, 2);
+        job.audit(0);
+    });
+}
+
+#[test]
 fn a_worker_loses_its_way_to_one_ps() {
     in_both_modes(COORDINATED, QUICK_SILENCE, |job| {
         let is_open = Arc::new(AtomicBool::new(true));
@@ -312,15 +325,24 @@ fn a_leader_stopped_after_its_ps_still_names_the_saved_weights() {
 }
 
 #[test]
-fn a_job_whose_model_dir_is_taken_away_fails_and_says_so() {
+fn a_job_whose_model_dir_is_taken_away_is_saved_beside_it_and_fails() {
     let folder = Folder::new();
     let mut job = Endless::new(&folder, Mode::Async, LED_BY_CHIEF, "");
     job.start_all();
     std::fs::rename(folder.path("model"), folder.path("moved")).unwrap();
     job["ps 0"].signal(SIGTERM);
-    job.take(CHIEF).exits(1).said("deleted or replaced");
+    let log = job.take(CHIEF).exits(1).said("deleted or replaced").log();
     job["worker 0"].exits(1).said("chief 0 ended the job");
+    for name in ["worker 0", "worker 1", "ps 0", "ps 1"] {
+        job.take(name).wait();
+    }
     assert!(!folder.path("model").exists());
+    let (_, rest) = log.split_once("is saved in ").unwrap();
+    std::fs::rename(rest.split_once(';').unwrap().0, folder.path("model")).unwrap();
+    assert!(folder.summary()["global_step"].as_u64() >= Some(10));
+    job.start_all();
+    job[CHIEF].said("resuming from checkpoint");
+    job.audit(0);
 }
 
 #[test]
@@ -380,7 +402,8 @@ fn a_slow_step_is_not_a_death() {
     let folder = Folder::new();
     let mut launch = folder.gradwell("launch --config configs/toy.json --model_dir model");
     launch.set("train.max_steps=1 train.step_delay_ms=5000 timeouts.silence_secs=2");
-    launch.exits(0).never_said("lost ");
+    launch.set("timeouts.read_secs=1");
+    launch.exits(0).never_said("lost ").said("unusually long");
 }
 
 #[test]

@@ -45,6 +45,12 @@ fn predictions(folder: &Folder, words: &str) -> Vec<String> {
 
 #[test]
 #[ignore = "needs pyarrow"]
+fn predictions_are_the_same_in_each_formats_own_reader() {
+    python(&Folder::new(), "check_predictions.py", BINARY);
+}
+
+#[test]
+#[ignore = "needs pyarrow"]
 fn every_row_counts_once_in_every_format_though_a_worker_is_killed() {
     let files = Folder::new();
     python(&files, "make_formats.py", "600");
@@ -132,13 +138,16 @@ fn published_files_go_from_init_to_predict() {
 }
 
 #[test]
-#[ignore = "needs onnxruntime and pillow"]
-fn pictures_and_volumes_go_from_init_to_onnx() {
+#[ignore = "needs onnxruntime, pillow and nibabel"]
+fn images_and_volumes_go_from_init_to_onnx() {
     let folder = Folder::new();
-    python(&folder, "check_pictures.py", "write");
+    python(&folder, "check_images.py", "write");
     for (init, data) in [
         ("photos", "photos"),
         ("scans", "scans"),
+        ("counts", "counts"),
+        ("floats", "floats"),
+        ("turned", "turned"),
         ("photos.csv --label kind", "photos"),
     ] {
         let eval = init_and_train(&folder, init, "--set train.epochs=12");
@@ -147,6 +156,6 @@ fn pictures_and_volumes_go_from_init_to_onnx() {
         folder
             .gradwell("export --model_dir model --format onnx --output model.onnx")
             .exits(0);
-        python(&folder, "check_pictures.py", "compare");
+        python(&folder, "check_images.py", "compare");
     }
 }

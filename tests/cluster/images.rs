@@ -136,3 +136,31 @@ fn pretrained_weights_predict_as_in_timm_and_thaw_in_stages() {
         .arg(BINARY)
         .exits(0);
 }
+
+#[test]
+fn files_that_are_passed_over_are_counted_once_by_each_command() {
+    let folder = Folder::new();
+    write_shapes(&folder, "train", 0..6);
+    let counted = ["ball/a.HEIC", "cube/a.heic", "rod/deep/notes.txt"];
+    let litter = [
+        "ball/.DS_Store",
+        "ball/._0.npy",
+        "rod/Thumbs.db",
+        "rod/Desktop.ini",
+    ];
+    for name in counted.iter().chain(&litter) {
+        folder.write(&format!("train/{name}"), "no image");
+    }
+    let run = |words: &str| {
+        let process = folder.gradwell(words).exits(0);
+        let log = process.log();
+        let words = "passing over 3 file(s) that are not read as images (2 .heic, 1 .txt)";
+        assert_eq!(log.matches(words).count(), 1, "{log}");
+        (process.stdout(), log.contains(r#"no class, in "cube""#))
+    };
+    let (job, names_the_lost_class) = run("init train");
+    assert!(names_the_lost_class);
+    folder.write("job.json", job);
+    assert!(run("--config job.json --model_dir model --set train.max_steps=1").1);
+    assert_eq!(run("predict --model_dir model train").0.lines().count(), 7);
+}

@@ -70,6 +70,20 @@ fn a_killed_child_is_restarted_a_bounded_number_of_times() {
 }
 
 #[test]
+fn the_job_goes_on_without_a_worker_that_fails() {
+    let folder = Folder::new();
+    let mut launch = endless(&folder, "");
+    launch.wait_for("workers: 2");
+    folder.write("rows.csv", "id,target\n1,1\n");
+    assert!(send_signal(pids(&launch, "worker 1")[0], SIGKILL));
+    launch.wait_for("worker 1 exited with code 2, and is not restarted");
+    let step = launch.wait_for_step(1);
+    launch.wait_for_step(step + 50);
+    launch.signal(SIGINT);
+    launch.exits(143).never_said("the job is over");
+}
+
+#[test]
 fn an_evaluator_scores_the_last_checkpoint_and_its_death_costs_nothing() {
     let folder = Folder::new();
     let flags = format!("launch --evaluator {}", folder.counting_job(200));

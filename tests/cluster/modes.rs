@@ -78,6 +78,80 @@ fn a_window_recomputes_its_gradient_at_each_local_step_and_keeps_its_state() {
     }
 }
 
+/// The toy's loss is the mean of (a + b − 100)² over two values, so each weight's gradient is that gap.
+#[test]
+fn a_window_pushes_its_change_to_nesterov_or_accumulates() {
+    let (mut sum, mut velocity) = (0.0, 0.0);
+    for window in 0..4 {
+        let mut local = sum;
+        for batch in 0..3 {
+            let progress = f64::from(3 * window + batch) / 12.0;
+            local -= 2.0 * 0.02 * (1.0 + (std::f64::consts::PI * progress).cos()) / 2.0
+                * (local - 100.0);
+        }
+        velocity = 0.5 * velocity + (sum - local);
+        sum -= (sum - local) + 0.5 * velocity;
+    }
+    assert_close(toy("modes/diloco", 2, ""), sum, "change");
+    let sets = "train.max_steps=4 optimizer.learning_rate=0.1 optimizer.clip_norm=150";
+    let accumulated = toy(
+        "toy",
+        1,
+        &format!("{sets} train.local_steps=3 train.window=accumulate"),
+    );
+    assert_close(accumulated, toy("toy", 1, sets), "accumulate");
+
+    let folder = Folder::new();
+    let mut inside_out = folder.gradwell("--config configs/toy.json --set train.window=change");
+    inside_out
+        .exits(2)
+        .said("move them to train.local_optimizer");
+}
+
+#[test]
+fn a_windows_change_holds_the_tables_rows_and_has_the_same_bits_on_any_cluster() {
+    let folder = Folder::new();
+    let flags =
+        folder.learning_job(400) + " --set train.batches_per_step=1 --set train.shuffle=false";
+    let sgd = r#"{"type":"sgd","learning_rate":0.05}"#;
+    let windows = format!(
+        "train.local_steps=5 train.window=change optimizer={{\"type\":\"sgd\"}} train.local_optimizer={sgd}"
+    );
+    folder
+        .gradwell(&format!("launch --ps 3 --workers 1 {flags}"))
+        .set(&windows)
+        .exits(0);
+    let alone = folder
+        .gradwell(&format!("{flags} --model_dir alone"))
+        .set(&windows)
+        .exits(0);
+    assert_eq!(
+        alone.json()["weights_sha256"],
+        folder.summary()["weights_sha256"]
+    );
+    // With plain averaging outside, one lane's windows are one long run.
+    folder
+        .gradwell(&format!("{flags} --model_dir plain"))
+        .set(&format!("optimizer={sgd}"))
+        .exits(0);
+    let [found, known] = ["model", "plain"].map(|model| {
+        let mut predict = folder.gradwell(&format!("predict --model_dir {model} rows.csv"));
+        let table = predict.exits(0).stdout();
+        Vec::from_iter(
+            table
+                .lines()
+                .skip(1)
+                .map(|row| row[2..].parse::<f64>().unwrap()),
+        )
+    });
+    assert!(
+        found
+            .iter()
+            .zip(&known)
+            .all(|(found, known)| (found - known).abs() < 1e-5)
+    );
+}
+
 #[test]
 fn each_optimizer_gives_its_known_answer() {
     for (optimizer, known) in [
@@ -164,8 +238,8 @@ fn four_lanes_of_32_match_one_lane_of_128() {
 
 #[test]
 fn windows_and_bf16_give_the_same_bits_with_a_ps_and_without() {
-    let sets =
-        "train.batch_size=5 train.local_steps=3 train.wire=bf16 train.local_optimizer.type=adam";
+    let sets = "train.batch_size=5 train.local_steps=3 train.wire=bf16 train.local_optimizer.type=adam \
+        train.precision=bf16 model.hidden=[32,32]";
     let shapes = ["", "launch --ps 0 --workers 3", "launch --ps 2 --workers 1"];
     let digests = shapes.map(|shape| small_run(shape, sets).summary()["weights_sha256"].take());
     assert!(

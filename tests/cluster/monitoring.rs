@@ -1,6 +1,6 @@
-//! `status`, the files for TensorBoard, `/metrics`, the health service and the page.
+//! `status`, the files for TensorBoard, `/metrics` and the health service.
 //!
-//! The ignored tests need Chromium, and `GRADWELL_PYTHON` with the packages that `.ci/run` lists.
+//! The ignored tests need `GRADWELL_PYTHON` with the packages that `.ci/run` lists.
 
 use std::fs;
 use std::net::TcpListener;
@@ -64,12 +64,12 @@ fn names(status: &Value, kind: &str, member: &str) -> bool {
     found.any(|found| found["kind"] == kind && found["member"] == member)
 }
 
-fn url(process: &mut Process, announcement: &str) -> String {
+pub fn url(process: &mut Process, announcement: &str) -> String {
     let line = process.wait_for(announcement);
     line[line.find("http://").unwrap()..].to_owned()
 }
 
-fn python(folder: &Folder, script: &str, words: &str) -> Command {
+pub fn python(folder: &Folder, script: &str, words: &str) -> Command {
     let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
     let mut command = folder.command(&python, "");
     command.arg(repository("tests/python").join(script));
@@ -128,6 +128,41 @@ fn status_names_a_straggler_and_shows_the_others_waiting() {
     status_when(&folder, cluster.address("ps", 0), pause, |status| {
         names(status, "straggler", "worker 1")
             && member(status, "worker 0")["time"]["waiting"].as_f64() > Some(0.5)
+    });
+}
+
+#[test]
+fn a_backup_worker_shows_no_speed() {
+    let folder = Folder::new();
+    let cluster = Cluster::new(&folder, &[("ps", 1), ("worker", 2)]);
+    let job = format!("{ENDLESS} --set train.batches_per_step=1");
+    let _all = (cluster.start("ps", ""), cluster.start("worker", &job));
+    let is_backup = |member: &Value| member["state"] == "backup" && member["time"].is_object();
+    let workers =
+        |status: &Value| ["worker 0", "worker 1"].map(|name| member(status, name).clone());
+    let status = status_when(&folder, cluster.address("ps", 0), pause, |status| {
+        workers(status).iter().any(is_backup)
+    });
+    for worker in workers(&status) {
+        let has_speed = worker["examples_per_second"].is_number();
+        assert_eq!(has_speed, !is_backup(&worker), "{status}");
+    }
+}
+
+#[test]
+fn no_worker_counts_as_lost_when_shard_0_was_away() {
+    in_both_modes(&[("ps", 1), ("worker", 2)], "", |job| {
+        job.kill("ps 0");
+        job["worker 0"].wait_for("lost ps 0");
+        let leader = job.cluster.address("worker", 0).to_owned();
+        status_when(job.folder, &leader, pause, |status| {
+            let state = |name| &member(status, name)["state"];
+            state("ps 0") == "lost" && state("worker 0") == "idle" && state("worker 1") == "idle"
+        });
+        job.start("ps 0");
+        job["worker 0"].wait_for("training starts again");
+        job.trains("worker 0", 2);
+        job["worker 0"].never_said("lost worker");
     });
 }
 
@@ -249,29 +284,36 @@ fn every_role_serves_metrics_and_health_and_status_needs_the_secret() {
 }
 
 #[test]
-#[ignore = "needs Python and Chromium"]
-fn a_browser_shows_the_page_live_and_saved() {
+#[ignore = "needs Python"]
+fn a_generated_client_pulls_variables_and_rows_through_any_process() {
     let folder = Folder::new();
-    let column = "</script><script>window.ran=1</script><script>";
-    let rows: String = (0..400).map(|x| format!("{x},{}\n", x / 200)).collect();
-    folder.write("rows.csv", format!("{column},y\n{rows}"));
+    let rows: String = (0..200).map(|id| format!("{id},{}\n", id % 2)).collect();
+    folder.write("rows.csv", format!("id,y\n{rows}"));
+    // Each shard has more of the kernel than one reply holds.
     let job = json!({
-        "data": {"train": "rows.csv", "label": {"column": "y", "type": "class"}},
-        "features": [{"name": column, "type": "numeric"}],
-        "model": {"preset": "linear"},
-        "train": {"epochs": 100_000, "batch_size": 4, "step_delay_ms": 10},
+        "data": {"train": "rows.csv", "label": {"column": "y", "type": "number"}},
+        "features": [{"name": "id", "type": "identity"}],
+        "model": {"layers": [
+            {"name": "rows", "type": "embedding", "inputs": ["id"], "dim": 1024},
+            {"name": "wide", "type": "dense", "units": 700},
+            {"name": "out", "type": "dense", "units": 1},
+        ]},
+        "train": {"epochs": 1_000_000},
     });
     folder.write("job.json", job.to_string());
-    let cluster = Cluster::new(&folder, &[("ps", 1), ("worker", 2)]);
-    let _ps = cluster.start("ps", "");
-    let mut workers = cluster.start("worker", "--config job.json --model_dir model");
-    let page = url(&mut workers[0], "live page at");
-    let words = format!("{page} model/report.html {column}");
-    let mut browser = python(&folder, "check_page.py", &words).start();
-    browser.wait_for("the plots move");
-    workers[1].kill();
-    browser.wait_for("the worker is lost");
-    workers[0].signal(libc::SIGTERM);
-    workers[0].exits(143);
-    browser.exits(0);
+    let cluster = Cluster::new(&folder, &[("coordinator", 1), ("ps", 2), ("worker", 1)]);
+    let start = |role, index| {
+        let mut command = cluster.node(role, index, "--config job.json --model_dir model");
+        command.env("GRADWELL_TOKEN", SECRET).start()
+    };
+    let (mut leader, _ps) = (start("coordinator", 0), [start("ps", 0), start("ps", 1)]);
+    let mut worker = start("worker", 0);
+    leader.wait_for_step(20);
+    worker.signal(libc::SIGTERM);
+    worker.exits(143);
+    leader.wait_for("saved checkpoint");
+    let addresses = [cluster.address("coordinator", 0), cluster.address("ps", 1)].join(" ");
+    let words = format!("{} {addresses}", env!("CARGO_BIN_EXE_gradwell"));
+    let mut check = python(&folder, "check_pull.py", &words);
+    check.env("GRADWELL_TOKEN", SECRET).exits(0);
 }

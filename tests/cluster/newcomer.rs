@@ -134,10 +134,14 @@ fn the_tutorials_commands_work() {
         "PATH",
         format!("{programs}:{}", std::env::var("PATH").unwrap()),
     );
-    bash.current_dir(folder.path("empty"))
-        .start()
-        .patient(TRAINING)
-        .exits(0);
+    bash.env("PORT", free_address().rsplit(':').next().unwrap());
+    let script = bash.current_dir(folder.path("empty")).start();
+    let answers = script.patient(TRAINING).exits(0).stdout();
+    let steps = (answers.lines()).filter_map(|line| number_after(line, "gradwell-step: "));
+    assert!(
+        matches!(Vec::from_iter(steps)[..], [first, last] if first < last),
+        "{answers}"
+    );
     let summary = folder.read_json("empty/run/summary.json");
     assert!(
         summary["eval"]["accuracy"].as_f64().unwrap() > 0.84,

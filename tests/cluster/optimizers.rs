@@ -68,6 +68,31 @@ fn a_resumed_job_follows_its_new_schedule_and_clipping() {
 }
 
 #[test]
+fn a_schedule_without_a_length_follows_the_epochs() {
+    let folder = Folder::new();
+    let job = folder.learning_job(40) + " --set optimizer.schedule.type=cosine";
+    let digest = |model: &str, sets: &str| {
+        let words = format!("{job} --model_dir {model} --set optimizer.schedule.warmup_steps=4");
+        folder.gradwell(&words).set(sets).exits(0).json()["weights_sha256"].clone()
+    };
+    // An epoch has 10 steps.
+    let given = digest("given", "train.epochs=3 optimizer.schedule.decay_steps=26");
+    assert_eq!(digest("epochs", "train.epochs=3"), given);
+    assert_eq!(digest("steps", "train.max_steps=30"), given);
+    digest("paused", "train.epochs=3 train.max_steps=12");
+    assert_eq!(digest("paused", "train.epochs=3"), given);
+    let shorter = "train.epochs=3 optimizer.schedule.decay_steps=16";
+    assert_ne!(digest("shorter", shorter), given);
+    assert_eq!(
+        digest("local", "train.epochs=3 train.local_steps=2"),
+        digest(
+            "local_given",
+            "train.epochs=3 train.local_steps=2 optimizer.schedule.decay_steps=11"
+        )
+    );
+}
+
+#[test]
 fn each_row_counts_by_its_weight_and_predict_needs_none() {
     let folder = Folder::new();
     let job = folder.counting_job(0) + " --set data.weight=w --set train.epochs=1";

@@ -79,8 +79,8 @@ fn a_process_left_alone_exits_138() {
 fn a_leader_with_no_job_prints_a_command_that_works() {
     let folder = Folder::new();
     let log = folder.gradwell("").exits(2).log();
-    let advice = log.lines().last().unwrap().trim().strip_prefix("gradwell ");
-    folder.gradwell(advice.unwrap()).exits(0);
+    let (_, advice) = log.split_once("try: gradwell ").unwrap();
+    folder.gradwell(advice).exits(0);
 }
 
 #[test]

@@ -10,6 +10,8 @@ const SHAPE: &[(&str, usize)] = &[("ps", 1), ("worker", 2)];
 fn strangers_are_refused_and_the_job_goes_on() {
     let (folder, other) = (Folder::new(), Folder::new());
     let mut job = Endless::new(&folder, Mode::Async, SHAPE, "");
+    // So that the relay below can change a message.
+    job.flags += " --no_encryption";
     job.start_all();
 
     let mut rival = Cluster::new(&other, &[("chief", 1)]);
@@ -29,17 +31,14 @@ fn strangers_are_refused_and_the_job_goes_on() {
     differing.exits(2).said("seed is 9 here and 0 there");
 
     let newer = relay(job.cluster.address("ps", 0), |piece| {
-        let key = b"\"protocol\":";
-        if let Some(at) = piece
-            .windows(key.len() + 1)
-            .position(|w| w.starts_with(key))
-        {
-            piece[at + key.len()] = b'9';
+        let build = env!("GRADWELL_BUILD").as_bytes();
+        if let Some(at) = piece.windows(build.len()).position(|word| word == build) {
+            piece[at] = b'9';
         }
         true
     });
-    let mut incompatible = folder.gradwell(&format!("--join {newer}"));
-    incompatible.exits(2).said("incompatible version");
+    let mut incompatible = folder.gradwell(&format!("--join {newer} --no_encryption"));
+    incompatible.exits(2).said("run the same binary everywhere");
 
     job.trains("worker 0", 2);
     job.audit(0);

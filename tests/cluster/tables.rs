@@ -1,11 +1,13 @@
 //! Tables that admit, expire and fill their memory, with real processes.
 
+mod incremental;
+
 use serde_json::json;
 
 use crate::harness::*;
 
 #[test]
-fn sightings_are_counted_exactly_in_rows_lanes_and_local_steps() {
+fn ids_are_counted_exactly_in_rows_lanes_and_local_steps() {
     for sets in [
         "train.batch_size=6",
         "train.mode=sync train.batches_per_step=3 train.batch_size=2",

@@ -221,6 +221,96 @@ fn chosen_variables_are_taken_and_a_head_for_other_classes_starts_fresh() {
 }
 
 #[test]
+fn an_input_or_a_head_of_another_meaning_is_refused_by_its_key() {
+    let folder = two_days();
+    train(&folder, "old", "");
+    let number = "data.label.type=number";
+    train(&folder, "number", number);
+    let normalized = r#"features.3={"name":"y","type":"numeric"} model={"layers":[{"name":"all","type":"concat","inputs":["x","y"]},{"name":"norm","type":"batch_norm"},{"name":"out","type":"dense","units":1}]}"#;
+    train(&folder, "normalized", normalized);
+    for (from, base, sets, words) in [
+        (
+            "old",
+            "",
+            "features.x.standardize=false",
+            "features.x.standardize is false here but true there",
+        ),
+        ("old", "", "features.x.log=true", "features.x.log"),
+        ("old", "", "features.x.default=-1", "features.x.default"),
+        ("old", "", "features.x.column=y", "features.x.column"),
+        (
+            "old",
+            "",
+            "features.user.column=shop",
+            "features.user.column",
+        ),
+        ("old", "", "features.tag.column=shop", "features.tag.column"),
+        ("old", "", "features.user.type=hashed", "features.user.type"),
+        ("old", "", "data.label.classes=[1,0]", "data.label.classes"),
+        ("number", number, "data.label.column=y", "data.label.column"),
+        (
+            "number",
+            number,
+            r#"model.heads=[{"mean":3}]"#,
+            "model.heads[0].mean",
+        ),
+        (
+            "number",
+            number,
+            r#"model.heads=[{"deviation":3}]"#,
+            "model.heads[0].deviation",
+        ),
+        (
+            "number",
+            number,
+            r#"model.heads=[{"log":true}]"#,
+            "model.heads[0].log",
+        ),
+        (
+            "normalized",
+            normalized,
+            r#"model.layers.0.inputs=["y","x"]"#,
+            "is y here but x there",
+        ),
+    ] {
+        folder
+            .gradwell("--config job.json --model_dir new")
+            .set(&format!("warm_start.from={from} {base} {sets}"))
+            .exits(2)
+            .said(words);
+        assert!(!folder.path("new").exists(), "{sets}");
+    }
+
+    let spelled_out = "features.x.standardize=true features.x.log=false features.x.column=x";
+    train(
+        &folder,
+        "same",
+        &format!("warm_start.from=old train.max_steps=0 {spelled_out}"),
+    );
+    assert!(gap(&folder, ["old", "same"], "new.csv")[1] < 1e-6);
+    let excluded = r#"warm_start.exclude=["deep/hidden_1/kernel"]"#;
+    train(
+        &folder,
+        "new",
+        &format!("warm_start.from=old features.x.log=true {excluded}"),
+    );
+}
+
+#[test]
+fn a_feature_does_not_take_over_the_weights_of_one_that_it_replaces() {
+    let folder = two_days();
+    let only = |name| {
+        format!(r#"features=[{{"name":"{name}","type":"numeric"}}] model={{"preset":"mlp"}}"#)
+    };
+    train(&folder, "old", &only("x"));
+    folder
+        .gradwell("--config job.json --model_dir new")
+        .set(&format!("warm_start.from=old {}", only("y")))
+        .exits(2)
+        .said("is y here but x there");
+}
+
+#[test]
 fn an_export_serves_as_pretrained_weights() {
     let folder = two_days();
     train(&folder, "old", "");
@@ -266,11 +356,11 @@ fn mistakes_are_reported_before_anything_is_written() {
         ),
         (
             "warm_start.from=old features.tag.size=50",
-            "\"tag\" has changed its size",
+            "features.tag.size is 50 here",
         ),
         (
             r#"warm_start.from=old features.shop.values=["s2","s0"]"#,
-            "order of values",
+            r#"features.shop.values[0] is "s2" here but "s0" there"#,
         ),
         (
             "warm_start.pretrained=../weights.pt",

@@ -54,7 +54,8 @@ def check_grpc(role: str, address: str, leader: str) -> None:
     health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health_pb2.HealthCheckResponse.SERVING
 
-    status, link = stubs.MonitorStub(channel).Status, stubs.PeerStub(channel).Link
+    status = stubs.MonitorStub(channel).Status
+    link = importlib.import_module("ps_pb2_grpc").ParameterServerStub(channel).PushPull
     for metadata in ([], bearer("another secret")):
         calls = (
             status.future(messages.StatusRequest(), metadata=metadata),
@@ -62,7 +63,9 @@ def check_grpc(role: str, address: str, leader: str) -> None:
         )
         assert [call.code() for call in calls] == [grpc.StatusCode.UNAUTHENTICATED] * 2
 
-    reply = status(messages.StatusRequest(), metadata=bearer(os.environ["GRADWELL_TOKEN"]))
+    proof = bearer(os.environ["GRADWELL_TOKEN"])
+    assert link(iter([]), metadata=proof).code() == grpc.StatusCode.UNAUTHENTICATED
+    reply = status(messages.StatusRequest(), metadata=proof)
     assert reply.member == f"{role} 0"
     if address == leader:
         assert json.loads(reply.job_json)["step"] > 0
@@ -72,7 +75,8 @@ def check_grpc(role: str, address: str, leader: str) -> None:
 
 def main(members: list[list[str]]) -> None:
     outputs = ["--python_out=.", "--grpc_python_out=."]
-    assert protoc.main(["protoc", f"-I{PROTO}", *outputs, "gradwell.proto"]) == 0
+    files = [path.name for path in PROTO.glob("*.proto")]
+    assert protoc.main(["protoc", f"-I{PROTO}", *outputs, *files]) == 0
     sys.path.insert(0, ".")
     leader = next(address for role, address, _ in members if role == "coordinator")
     for role, address, url in members:

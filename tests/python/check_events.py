@@ -3,14 +3,10 @@
 TENSOR holds the output of `gradwell inspect --tensor` for one variable.
 """
 
-import contextlib
+import faulthandler
 import json
-import re
-import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,6 +16,9 @@ from tensorboard.backend.event_processing import (
     event_file_loader,
     plugin_event_accumulator,
 )
+from tensorboard.context import RequestContext
+from tensorboard.data import server_ingester
+from tensorboard.util.grpc_util import ChannelCredsType
 from tensorboard.util.tensor_util import make_ndarray
 
 PATIENCE_SECONDS = 20
@@ -37,25 +36,28 @@ def curves_in_lines(model_dir: Path) -> dict[str, Curve]:
     return curves
 
 
-def check_server(model_dir: Path, expected: list[int]) -> None:
-    """By default `tensorboard` reads with a program of its own, which has other rules."""
-    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={model_dir}"]
-    command += ["--host=127.0.0.1", "--port=0", "--load_fast=true"]
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            found = (re.search(r"http://127\S+", line) for line in server.stderr or ())
-            url = next(filter(None, found))[0] + "data/plugin/scalars/scalars?run=.&tag=train/loss"
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            steps: list[int] = []
-            while steps != expected:
-                assert time.monotonic() < deadline, (steps, expected)
-                time.sleep(0.1)
-                # Not found, until it has loaded the run.
-                with contextlib.suppress(urllib.error.HTTPError):
-                    steps = [step for _, step, _ in json.load(direct.open(url))]
-        finally:
-            server.terminate()
+def check_data_server(model_dir: Path, expected: list[int]) -> None:
+    """By default `tensorboard` reads with a program of its own, which has other rules.
+
+    That program exits when this process does.
+    """
+    ingester = server_ingester.SubprocessServerDataIngester(
+        server_ingester.get_server_binary(),
+        str(model_dir),
+        reload_interval=0,
+        channel_creds_type=ChannelCredsType.LOCAL,
+    )
+    ingester.start()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    steps: list[int] = []
+    while steps != expected:
+        assert time.monotonic() < deadline, (steps, expected)
+        time.sleep(0.1)
+        runs = ingester.data_provider.read_scalars(
+            RequestContext(), experiment_id="", plugin_name="scalars", downsample=1000
+        )
+        # It has no run until it has loaded one.
+        steps = [point.step for point in runs.get(".", {}).get("train/loss", [])]
 
 
 def main(model_dir: Path, tensor: dict) -> None:
@@ -77,7 +79,7 @@ def main(model_dir: Path, tensor: dict) -> None:
         served = [(p.step, make_ndarray(p.tensor_proto).item()) for p in server.Tensors(tag)]
         assert served == curve, tag
 
-    check_server(model_dir, [step for step, _ in expected["train/loss"]])
+    check_data_server(model_dir, [step for step, _ in expected["train/loss"]])
 
     files = sorted(model_dir.glob("events.out.tfevents.*"))
     events = [e for f in files for e in event_file_loader.LegacyEventFileLoader(str(f)).Load()]
@@ -94,4 +96,5 @@ def main(model_dir: Path, tensor: dict) -> None:
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(4 * PATIENCE_SECONDS, exit=True)
     main(Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text()))

@@ -8,6 +8,7 @@ import csv
 import gzip
 import json
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,11 @@ def read_columns(path: Path, data: dict[str, Any]) -> dict[str, list[str]]:
     rows = list(csv.reader(line for line in lines if line and line[0] != data.get("comment")))
     names = data.get("columns") or rows.pop(0)
     return {name: [row[at] for row in rows] for at, name in enumerate(names)}
+
+
+def seconds(cell: str) -> str:
+    time = datetime.fromisoformat(cell)
+    return str(time.replace(tzinfo=time.tzinfo or UTC).timestamp())
 
 
 def as_input(cells: list[str], kind: str) -> np.ndarray:
@@ -61,6 +67,8 @@ def read_inputs(session: onnxruntime.InferenceSession, path: Path, data: dict[st
         rows = [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
         return {each.name: padded([row[each.name] for row in rows], each.type) for each in inputs}
     columns = read_columns(path, data)
+    for name in json.loads(session.get_modelmeta().custom_metadata_map["dates"]):
+        columns[name] = [cell and seconds(cell) for cell in columns[name]]
     return {each.name: as_input(columns[each.name], each.type) for each in inputs}
 
 

@@ -1,5 +1,6 @@
-"""Checks configs/kubernetes against the types that Kubernetes and Kubeflow publish."""
+"""Checks configs/kubernetes against the types that Kubernetes and Kubeflow publish, and the image."""
 
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -7,9 +8,11 @@ from typing import Any
 
 import yaml
 from kubeflow.training import models as kubeflow
+from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 from kubernetes.client import models as kubernetes
 
-MANIFESTS = Path(__file__).resolve().parents[2] / "configs" / "kubernetes"
+ROOT = Path(__file__).resolve().parents[2]
+MANIFESTS = ROOT / "configs" / "kubernetes"
 KINDS = {
     ("v1", "PersistentVolumeClaim"): "V1PersistentVolumeClaim",
     ("v1", "Service"): "V1Service",
@@ -45,22 +48,47 @@ def build(value: Any, kind: str, where: str) -> Any:
     return model(**fields)
 
 
+def require_kept(value: Any, kept: Any, where: str) -> None:
+    """JobSet's reader refuses wrong types, but drops unknown fields in silence."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if key not in kept:
+                raise ValueError(f"{where}.{key} is no field")
+            require_kept(item, kept[key], f"{where}.{key}")
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            require_kept(item, kept[at], f"{where}[{at}]")
+
+
+def check_image() -> None:
+    """There is no container engine here, so this only reads the last stage."""
+    stage = (ROOT / "Dockerfile").read_text().split("\nFROM ")[-1]
+    assert re.search(r"apt-get install .*ca-certificates", stage), "https needs authorities"
+    [user] = re.findall(r"^USER (\d+):", stage, re.MULTILINE)
+    assert re.search(rf"useradd --uid {user} .*--create-home", stage), "caches need a home"
+
+
 def check(text: str, name: str) -> None:
     for document in yaml.safe_load_all(text):
-        build(document, KINDS[document["apiVersion"], document["kind"]], name)
+        kind = document["apiVersion"], document["kind"]
+        if kind == ("jobset.x-k8s.io/v1alpha2", "JobSet"):
+            require_kept(document, JobsetV1alpha2JobSet.from_dict(document).to_dict(), name)
+        else:
+            build(document, KINDS[kind], name)
 
 
 def main() -> None:
     for path in sorted(MANIFESTS.glob("*.yaml")):
         check(path.read_text(), path.name)
         print(f"{path.name} is valid")
-    good = (MANIFESTS / "tfjob.yaml").read_text()
-    for old, new in [("livenessProbe", "livenesProbe"), ("replicas: 1", "replicas: '1'")]:
+    mistakes = [("livenessProbe", "livenesProbe"), ("replicas: 1", "replicas: '1'")]
+    for name, (old, new) in itertools.product(["tfjob.yaml", "jobset.yaml"], mistakes):
         try:
-            check(good.replace(old, new), "spoilt")
+            check((MANIFESTS / name).read_text().replace(old, new), "spoilt")
         except ValueError:
             continue
-        sys.exit(f"the check missed {new}")
+        sys.exit(f"the check missed {new} in {name}")
+    check_image()
 
 
 if __name__ == "__main__":

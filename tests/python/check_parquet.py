@@ -35,6 +35,9 @@ def write() -> None:
             "day": [instant.date(), None, dt.date(2031, 1, 2)],
             "clock": [instant.time(), None, dt.time(1, 2)],
             "millis": pa.array([instant, None, instant], pa.timestamp("ms", "UTC")),
+            "tokyo": pa.array([instant, None, instant], pa.timestamp("us", "Asia/Tokyo")),
+            "wait": pa.array([1500, None, -20], pa.duration("ms")),
+            "long_wait": pa.array([3 * 10**12, None, 0], pa.duration("ns")),
             "nanos": pa.array([instant, None, instant], pa.timestamp("ns")),
             "amount": pa.array(amounts, pa.decimal128(8, 2)),
             "huge": pa.array(amounts, pa.decimal256(70, 45)),
@@ -51,12 +54,17 @@ def write() -> None:
     pq.write_table(table, "plain")
     pq.write_table(table, "groups", row_group_size=2, data_page_version="2.0", compression="zstd")
     old = {"use_deprecated_int96_timestamps": True, "use_compliant_nested_type": False}
-    pq.write_table(table, "old", store_decimal_as_integer=True, compression="gzip", **old)
+    pq.write_table(table.drop_columns("tokyo"), "old", store_decimal_as_integer=True, compression="gzip", **old)
     parts = pa.table({"x": [1, 2, 3], "city": ["a/b c", "c=d", None], "hour": [7, 7, 7]})
     pq.write_to_dataset(parts.slice(0, 2), "parts", partition_cols=["city", "hour"])
     # Pages that straddle the pieces in which a column is fetched.
     lists = np.random.default_rng(0).integers(0, 2**60, (3000, 100)).tolist()
     pq.write_table(pa.table({"ids": lists}), "long", data_page_size=300_000)
+    # Only its checksum tells that one number has changed.
+    checked = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(pa.table({"x": [1.5, 2.5]}), "damaged", **checked)
+    whole = Path("damaged").read_bytes()
+    Path("damaged").write_bytes(whole.replace(np.float64(2.5).tobytes(), np.float64(3.5).tobytes()))
 
 
 def leaves(name: str, kind: pa.DataType, items: list[Any]) -> dict[str, list[Any]]:
@@ -84,7 +92,13 @@ def agrees(text: str, value: Any) -> bool:
         case float() | Decimal():
             return math.isclose(float(text), value, rel_tol=1e-7) if text else math.isnan(value)
         case dt.datetime():
-            return dt.datetime.fromisoformat(text) == value.replace(tzinfo=None)
+            read = dt.datetime.fromisoformat(text)
+            # pyarrow gives no zone to Spark's INT96, which is an instant all the same.
+            return read == value.replace(tzinfo=value.tzinfo or read.tzinfo) and (
+                read.utcoffset() == value.utcoffset() or not value.tzinfo
+            )
+        case dt.timedelta():
+            return float(text) == value.total_seconds()
         case dt.time():
             return dt.time.fromisoformat(text) == value
         case bytes():

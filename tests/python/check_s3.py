@@ -1,7 +1,6 @@
 """Data and model_dir on a real S3 server, and web identity against a mock."""
 
 import json
-import os
 import ssl
 import subprocess
 import sys
@@ -12,11 +11,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
-import nodes
-import seaweed
-from nodes import ROOT, wait_until
-from seaweed import BUCKET
+from harness import seaweed
+from harness.namespaces import enter_own_network
+from harness.nodes import free_addresses
+from harness.programs import (
+    BINARY,
+    PATIENCE_SECS,
+    ROOT,
+    checked_binary,
+    clean_up_on_sigterm,
+    wait_until,
+)
+from harness.seaweed import BUCKET
 
 ROWS, EPOCHS = 500, 4
 started = []
@@ -43,7 +49,7 @@ class Run:
         assert has_happened(), f"no sign of {what}:\n{self.log()}"
 
     def exits(self, code, words=""):
-        assert self.process.wait(nodes.PATIENCE_SECS) == code and words in self.log(), self.log()
+        assert self.process.wait(PATIENCE_SECS) == code and words in self.log(), self.log()
         return (self.output / "out").read_text()
 
 
@@ -84,7 +90,7 @@ def every_command_takes_a_remote_model_dir():
     for name, place in ("a", model), ("b", "local"):
         Run(f"export --model_dir {place} --format onnx --output {name}.onnx").exits(0)
     assert (folder / "a.onnx").read_bytes() == (folder / "b.onnx").read_bytes()
-    assert "will resume" in Run(f"check {CENSUS} --model_dir {model}").exits(0)
+    assert "has finished" in Run(f"check {CENSUS} --model_dir {model}").exits(0)
     listing = server.read(BUCKET).decode()
     for name in "scores/", "report.html", "events.out.tfevents":
         assert f"runs/census/{name}" in listing, listing
@@ -117,8 +123,8 @@ def mistakes_are_named():
     unsigned = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "AWS_SKIP_SIGNATURE": "true"}
     Run(job, **unsigned).exits(2, "AccessDenied")
     Run("eval --model_dir s3://nowhere/run").exits(2, "the bucket does not exist")
-    nobody = f"http://{nodes.free_addresses(1)[0]}"
-    Run(job, AWS_ENDPOINT_URL=nobody, GRADWELL_S3_RETRY_SECS="1").exits(2, "stayed away for 1 s")
+    nobody = f"http://{free_addresses(1)[0]}"
+    Run(job, AWS_ENDPOINT_URL=nobody, GRADWELL_S3_RETRY_SECS="1").exits(138, "stayed away for 1 s")
 
 
 def web_identity_is_exchanged_for_keys():
@@ -179,7 +185,7 @@ def web_identity_is_exchanged_for_keys():
 def every_kind_of_data_reads_as_it_does_from_a_disk():
     copy = folder / "kinds"
     copy.mkdir()
-    for script, word in ("make_formats.py", "300"), ("check_pictures.py", "write"):
+    for script, word in ("make_formats.py", "300"), ("check_images.py", "write"):
         subprocess.run([sys.executable, ROOT / "tests/python" / script, word], cwd=copy, check=True)
     (copy / "parts/_SUCCESS").write_text("{}")
     for path in copy.rglob("*"):
@@ -198,7 +204,8 @@ def every_kind_of_data_reads_as_it_does_from_a_disk():
         (folder / "remote.json").write_text(job)
         (folder / "local.json").write_text(job.replace(BUCKET, "/nowhere"))
         results = set()
-        for place, flags in enumerate(["remote.json", f"local.json --data_root {BUCKET}", "local.json"]):
+        places = ["remote.json", f"local.json --data_root {BUCKET}", "local.json --data_root ."]
+        for place, flags in enumerate(places):
             model = f"--model_dir kind-{number}-{place}"
             Run(f"--config {flags} {model} --set train.max_steps=5", GRADWELL_CACHE_MB="0").exits(0)
             data = f"{BUCKET}/kinds/{name}" if place < 2 else f"kinds/{name}"
@@ -214,9 +221,9 @@ def passes(check):
     print("ok:", check.__name__.replace("_", " "), flush=True)
 
 
-seaweed.enter_own_network()
-nodes.clean_up_on_sigterm()
-binary = nodes.checked_binary(os.environ.get("GRADWELL", str(nodes.BINARY)))
+enter_own_network()
+clean_up_on_sigterm()
+binary = checked_binary(BINARY)
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
     with seaweed.serving(folder / "server") as server:

@@ -1,7 +1,8 @@
 """Stands in for a Kubernetes node: runs a manifest's containers in network namespaces.
 
-Each pod gets an address, a host name, its manifest's environment and its CPU limit. Names come from
-a private /etc/hosts, and appear only when the test publishes them.
+Each pod gets an address, a host name, its manifest's environment, user and CPU limit. Names come from
+a private /etc/hosts, and appear only when the test publishes them. The volume belongs to root and
+gets no fsGroup, as a ReadWriteMany volume does by default.
 """
 
 import itertools
@@ -9,21 +10,22 @@ import json
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import grpc
+from harness.programs import BINARY, PATIENCE_SECS, ROOT, wait_until
 
-ROOT = Path(__file__).resolve().parents[2]
-BINARY = os.environ.get("GRADWELL", str(ROOT / "target" / "release" / "gradwell"))
 SUBNET = "10.78.0"
-PATIENCE_SECONDS = 120
 SERVING = b"\x08\x01"
+VOLUME = Path("/mnt/models")
+# What the Dockerfile gives a container, in a place that its user can read.
+IMAGE = Path("/run/image")
+[IMAGE_USER] = re.findall(r"^USER (\d+):", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
 
 # The files in which a container finds its CPU limit, in both versions of cgroups.
 ENTER_POD = """
@@ -45,13 +47,6 @@ def run(command: str) -> None:
     subprocess.run(command.split(), check=True)
 
 
-def wait_until(what: str, holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not holds():
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
-
-
 def isolate() -> None:
     """Runs this program again in namespaces of its own, whose processes all end with it."""
     if sys.argv[1:] != ["--isolated"] or os.getpid() != 1:
@@ -65,8 +60,23 @@ class Template:
 
     hostname: str
     dns_name: str
-    container: dict[str, Any]
+    spec: dict[str, Any]
     env: dict[str, str]
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def container(self) -> dict[str, Any]:
+        return self.spec["containers"][0]
+
+    def as_user_of(self, container: dict[str, Any]) -> list[str]:
+        """The start of a command that runs with this container's user and capabilities."""
+        context = self.spec["securityContext"] | container["securityContext"]
+        user = int(context.get("runAsUser", IMAGE_USER))
+        assert user != 0 or not context["runAsNonRoot"], "the kubelet would refuse it"
+        assert context["capabilities"]["drop"] == ["ALL"]
+        added = "".join(f",+{name.lower()}" for name in context["capabilities"].get("add", []))
+        identity = [f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        return ["setpriv", *identity, f"--bounding-set=-all{added}"]
 
 
 @dataclass
@@ -87,7 +97,7 @@ class Pod:
         wait_until(f"{self.log_file.name} to say {pattern}", lambda: re.search(pattern, self.log()))
 
     def exits(self, code: int) -> None:
-        actual = self.process.wait(PATIENCE_SECONDS)
+        actual = self.process.wait(PATIENCE_SECS)
         assert actual == code, f"{self.log_file.name} exited with {actual}, not {code}"
 
     def passes(self, probe: str) -> bool:
@@ -107,13 +117,21 @@ class Node:
         self.names: dict[str, str] = {}
         self.numbers = itertools.count(2)
         for folder in ["/run", "/mnt"]:
-            run(f"mount -t tmpfs none {folder}")
+            run(f"mount -t tmpfs -o mode=755 none {folder}")
+        for folder in ["configs", "data"]:
+            shutil.copytree(ROOT / folder, IMAGE / folder)
+        shutil.copy(BINARY, IMAGE / "gradwell")
+        run(f"chmod -R a+rX {IMAGE}")
         for name, text in [("hosts", ""), ("nsswitch.conf", "hosts: files\n")]:
             (scratch / name).write_text(text)
             run(f"mount --bind {scratch / name} /etc/{name}")
         run("ip link add pods type bridge")
         run(f"ip address add {SUBNET}.1/24 dev pods")
         run("ip link set pods up")
+
+    def new_volume(self) -> None:
+        shutil.rmtree(VOLUME, ignore_errors=True)
+        VOLUME.mkdir(0o755)
 
     def start(self, template: Template, flags: list[str]) -> Pod:
         number = next(self.numbers)
@@ -125,18 +143,27 @@ class Node:
         for device in ["lo", "eth0"]:
             run(f"ip -n {space} link set {device} up")
 
+        for first in template.spec.get("initContainers", []):
+            assert first["volumeMounts"] == template.container["volumeMounts"]
+            subprocess.run([*template.as_user_of(first), *first["command"]], check=True)
+
         container = template.container
         env = {"PATH": os.environ["PATH"], "HOSTNAME": template.hostname, **template.env}
         for variable in container["env"]:
-            source = variable["valueFrom"]["secretKeyRef"]
-            env[variable["name"]] = self.secrets[source["name"], source["key"]]
+            if source := variable["valueFrom"].get("secretKeyRef"):
+                env[variable["name"]] = self.secrets[source["name"], source["key"]]
+            else:
+                path = variable["valueFrom"]["fieldRef"]["fieldPath"]
+                [label] = re.findall(r"^metadata\.labels\['(.+)'\]$", path)
+                env[variable["name"]] = template.labels[label]
         args = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], arg) for arg in container["args"]]
         quota = int(container["resources"]["limits"]["cpu"]) * 100_000
         enter = ["ip", "netns", "exec", space, "unshare", "--uts", "sh", "-ec", ENTER_POD, "sh"]
-        command = [*enter, template.hostname, str(quota), BINARY, *args, *flags]
+        program = [*template.as_user_of(container), IMAGE / "gradwell"]
+        command = [*enter, template.hostname, str(quota), *program, *args, *flags]
         log_file = self.scratch / f"{template.hostname}.{number}.log"
         with log_file.open("wb") as log:
-            process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log)
+            process = subprocess.Popen(command, cwd=IMAGE, env=env, stdout=log, stderr=log)
         return Pod(template, number, process, log_file)
 
     def publish(self, *pods: Pod) -> None:
@@ -153,7 +180,7 @@ class Node:
 
 def tfjob_templates(job: dict[str, Any]) -> dict[str, Template]:
     name, replicas = job["metadata"]["name"], job["spec"]["tfReplicaSpecs"]
-    cluster, containers = {}, {}
+    cluster, pods = {}, {}
     for kind, replica in replicas.items():
         role = kind.lower()
         pod = replica["template"]["spec"]
@@ -161,7 +188,7 @@ def tfjob_templates(job: dict[str, Any]) -> dict[str, Template]:
         [port] = [p["containerPort"] for p in container["ports"] if p["name"] == "tfjob-port"]
         indexes = range(replica["replicas"])
         cluster[role] = [f"{name}-{role}-{index}.default.svc:{port}" for index in indexes]
-        containers[role] = container
+        pods[role] = pod
     templates = {}
     for role, addresses in cluster.items():
         for index, own in enumerate(addresses):
@@ -173,7 +200,7 @@ def tfjob_templates(job: dict[str, Any]) -> dict[str, Template]:
             else:
                 config["cluster"] = {"worker": {str(index): own}, "ps": cluster["ps"]}
             env = {"TF_CONFIG": json.dumps(config)}
-            template = Template(f"{name}-{role}-{index}", own.split(":")[0], containers[role], env)
+            template = Template(f"{name}-{role}-{index}", own.split(":")[0], pods[role], env)
             templates[f"{role}-{index}"] = template
     return templates
 
@@ -189,6 +216,20 @@ def indexed_templates(service: dict[str, Any], *jobs: dict[str, Any]) -> dict[st
         for index in range(job["spec"]["completions"]):
             hostname, env = f"{name}-{index}", {"JOB_COMPLETION_INDEX": str(index)}
             dns_name = f"{hostname}.{pod['spec']['subdomain']}"
-            template = Template(hostname, dns_name, pod["spec"]["containers"][0], env)
+            template = Template(hostname, dns_name, pod["spec"], env)
             templates[hostname.split("-", 1)[1]] = template
+    return templates
+
+
+def jobset_templates(jobset: dict[str, Any]) -> dict[str, Template]:
+    name, templates = jobset["metadata"]["name"], {}
+    assert jobset["spec"]["network"]["enableDNSHostnames"]
+    for replicated in jobset["spec"]["replicatedJobs"]:
+        role, job = replicated["name"], replicated["template"]["spec"]
+        assert replicated["replicas"] == 1 and job["parallelism"] == job["completions"]
+        labels = {"jobset.sigs.k8s.io/replicatedjob-name": role}
+        for index in range(job["completions"]):
+            hostname, env = f"{name}-{role}-0-{index}", {"JOB_COMPLETION_INDEX": str(index)}
+            template = Template(hostname, f"{hostname}.{name}", job["template"]["spec"], env, labels)
+            templates[f"{role}-{index}"] = template
     return templates

@@ -11,16 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from harness.programs import BINARY, ROOT, wait_until
 from pods import (
-    BINARY,
-    ROOT,
     Node,
     Pod,
     Template,
     indexed_templates,
     isolate,
+    jobset_templates,
     tfjob_templates,
-    wait_until,
 )
 
 ROWS = 2 * 32561
@@ -98,6 +97,14 @@ def an_evicted_leader_returns_on_a_new_address(node: Node, weights: str) -> None
     finish(pods, weights)
 
 
+def a_killed_worker_of_a_jobset_is_replaced(node: Node, weights: str) -> None:
+    pods = start_with_late_names(node, jobset_templates(*load("jobset.yaml")))
+    pods["worker-1"].process.kill()
+    pods["worker-1"].process.wait()
+    recreate(node, pods, "worker-1")
+    assert finish(pods, weights)["recoveries"] == 0
+
+
 def undisturbed_weights(folder: Path) -> str:
     command = [BINARY, "--config=configs/census.json", f"--model_dir={folder}", *JOB]
     subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
@@ -113,8 +120,10 @@ def main() -> None:
             a_lost_ps_returns_on_a_new_address,
             workers_come_and_go,
             an_evicted_leader_returns_on_a_new_address,
+            a_killed_worker_of_a_jobset_is_replaced,
         ]:
             print(scenario.__name__, flush=True)
+            node.new_volume()
             try:
                 scenario(node, weights)
             except Exception:

@@ -8,7 +8,9 @@ use anyhow::Result;
 use super::Report;
 use crate::cli::flags::ProcessFlags;
 use crate::cluster::Cluster;
-use crate::rpc::{NetEvent, Network, Secret, Tls};
+use crate::distributed::protocol::{LinkEvent, Service};
+use crate::distributed::rpc::{Network, Secret, Tls};
+use crate::runtime::block_on;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -58,30 +60,28 @@ pub fn check(cluster: &Cluster, flags: &ProcessFlags, report: &mut Report) {
 fn ask(addresses: &[&String], flags: &ProcessFlags) -> Result<BTreeMap<usize, Answer>> {
     let secret = Secret::load(flags.token_file.as_deref())?;
     let tls = Tls::load(&flags.tls)?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
     let mut answers = BTreeMap::new();
-    runtime.block_on(async {
+    block_on(async {
         let (network, mut events) = Network::new(secret, flags.insecure);
-        let network = network.with_tls(tls);
+        let network = network
+            .with_tls(tls)
+            .with_no_encryption(flags.no_encryption)
+            .with_tcp_only(flags.tcp_only);
         for (index, address) in addresses.iter().enumerate() {
-            network.dial(2 * index as u64, address);
+            network.dial(2 * index as u64, Service::Discover, address);
         }
         let deadline = tokio::time::Instant::now() + PATIENCE;
         while answers.len() < addresses.len()
             && let Ok(Some(event)) = tokio::time::timeout_at(deadline, events.recv()).await
         {
             let (link, answer) = match event {
-                NetEvent::Opened { link } => (link, Answer::Yes),
-                NetEvent::Denied { link, reason } => (link, Answer::Denied(reason)),
-                NetEvent::Closed { link, reason } => (link, Answer::No(reason)),
+                LinkEvent::Opened(link) => (link, Answer::Yes),
+                LinkEvent::Denied(link, reason) => (link, Answer::Denied(reason)),
+                LinkEvent::Closed(link, reason) => (link, Answer::No(reason)),
                 _ => continue,
             };
             answers.entry(link as usize / 2).or_insert(answer);
         }
-    });
-    // A name lookup that hangs must not keep the process.
-    runtime.shutdown_background();
+    })?;
     Ok(answers)
 }

@@ -1,5 +1,6 @@
 //! One child process: starting it, signalling it and learning how it ended.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -11,16 +12,18 @@ use tokio::process::Command;
 use tokio::sync::mpsc;
 
 use super::relay::relay;
-use super::supervisor::{Ending, Signal};
+use super::supervisor::{Signal, Termination};
 use crate::cli::FAILED;
 use crate::cluster::Identity;
+use crate::distributed::rpc::Secret;
 use crate::report::logging::Format;
-use crate::rpc::Secret;
+use crate::report::output;
 
 pub(super) struct Spawner {
     pub program: PathBuf,
     pub flags: Vec<OsString>,
     pub secret: Secret,
+    pub gpus: BTreeMap<Identity, String>,
     /// The one process that gets `--http`, since they cannot share an address.
     pub http: Option<(Identity, String)>,
     pub log_format: Format,
@@ -33,13 +36,18 @@ pub(super) struct Child {
 
 impl Spawner {
     /// Reports to `exits` once the child has ended and its last log line is out.
-    pub fn start(&self, who: Identity, exits: mpsc::Sender<(Identity, Ending)>) -> Result<Child> {
+    pub fn start(
+        &self,
+        who: Identity,
+        exits: mpsc::Sender<(Identity, Termination)>,
+    ) -> Result<Child> {
         let mut command = Command::new(&self.program);
         command
             .args(["--job_name", who.role.name()])
             .args(["--task_index", &who.index.to_string()])
             .args(&self.flags)
             .env(Secret::VARIABLE, self.secret.reveal())
+            .envs(self.gpus.get(&who).map(|gpu| (super::gpus::VARIABLE, gpu)))
             .env_remove("TF_CONFIG")
             .env_remove("CLUSTER_SPEC")
             .stdin(Stdio::null())
@@ -56,12 +64,12 @@ impl Spawner {
             .with_context(|| format!("cannot start {who} from {}", self.program.display()))?;
         let pid = process.id().expect("it has not been waited for");
         let log = process.stderr.take().expect("stderr is piped");
-        let relaying = relay(who, self.log_format, log, io::stderr());
+        let relaying = relay(who, self.log_format, log, output::log);
         // A child is sent each of the two signals at most once.
         let (signals, requests) = mpsc::channel(2);
         tokio::spawn(async move {
-            let (ending, ()) = tokio::join!(wait(process, requests), relaying);
-            let _ = exits.send((who, ending)).await;
+            let (termination, ()) = tokio::join!(wait(process, requests), relaying);
+            let _ = exits.send((who, termination)).await;
         });
         Ok(Child { pid, signals })
     }
@@ -75,14 +83,17 @@ impl Child {
 }
 
 /// Signals are sent from here, where the pid cannot yet have passed to another process.
-async fn wait(mut process: tokio::process::Child, mut requests: mpsc::Receiver<Signal>) -> Ending {
+async fn wait(
+    mut process: tokio::process::Child,
+    mut requests: mpsc::Receiver<Signal>,
+) -> Termination {
     let status = loop {
         let signal = tokio::select! {
             status = process.wait() => break status.ok(),
             Some(signal) = requests.recv() => signal,
         };
         let numbers: &[i32] = match signal {
-            // A frozen child has to run in order to stop.
+            // A suspended child has to run in order to exit.
             Signal::Terminate => &[libc::SIGTERM, libc::SIGCONT],
             Signal::Kill => &[libc::SIGKILL],
         };
@@ -93,10 +104,10 @@ async fn wait(mut process: tokio::process::Child, mut requests: mpsc::Receiver<S
         }
     };
     match status.and_then(|status| status.signal()) {
-        Some(number) => Ending::Killed(number),
+        Some(number) => Termination::Killed(number),
         None => {
             let code = status.and_then(|status| u8::try_from(status.code()?).ok());
-            Ending::Exited(code.unwrap_or(FAILED))
+            Termination::Exited(code.unwrap_or(FAILED))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `gradwell launch`: a whole cluster on this machine.
 
 mod child;
+mod gpus;
 mod ports;
 mod relay;
 mod supervisor;
@@ -13,16 +14,19 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::net::TcpSocket;
 use tokio::sync::mpsc;
 use tracing::info;
 
 use super::flags::{JobFlags, LogFlags, ProcessFlags};
 use crate::cluster::{self, Cluster, Identity, Role};
-use crate::data::Split;
+use crate::data;
+use crate::distributed::checkpoint::ModelDir;
+use crate::distributed::rpc::{Secret, Tls};
+use crate::job;
 use crate::report::Monitoring;
-use crate::rpc::{Secret, Tls};
-use crate::{data, job, storage};
+use crate::runtime::Signals;
+use crate::storage;
 use child::Spawner;
 use supervisor::{Action, Event, Supervisor};
 
@@ -59,10 +63,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
-    check(args)?;
-    // The user's own secret lets workers from outside --join.
+    let job = check(args)?;
     let secret = Secret::load(args.process.token_file.as_deref())?;
-    let secret = secret.map_or_else(Secret::random, Ok)?;
     let (cluster, _reservations) = local_cluster(args)?;
     let model_dir = match &args.job.model_dir {
         Some(given) => given.clone(),
@@ -72,11 +74,12 @@ pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
         program: env::current_exe().context("cannot find gradwell's own executable")?,
         flags: shared_flags(args, log, &cluster, &model_dir),
         secret,
-        http: args
-            .monitoring
-            .http
-            .clone()
-            .map(|address| (first_leader(args), address)),
+        // A job that names one GPU means it by the number that it has here.
+        gpus: match job.model.device.is_some_and(|device| device.contains(':')) {
+            true => BTreeMap::new(),
+            false => gpus::deal(cluster.members.keys().copied(), &gpus::visible()),
+        },
+        http: Some(cluster.leader()).zip(args.monitoring.http.clone()),
         log_format: log.log_format,
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -86,7 +89,7 @@ pub fn run(args: &Args, log: &LogFlags) -> Result<u8> {
 }
 
 /// Reports a mistake once, and not from every child.
-fn check(args: &Args) -> Result<()> {
+fn check(args: &Args) -> Result<job::Job> {
     ensure!(
         args.workers > 0 || args.chief,
         "--workers is 0, so nobody would train; use at least 1, or add --chief"
@@ -95,14 +98,19 @@ fn check(args: &Args) -> Result<()> {
         "launch needs a job; try: gradwell launch --ps 1 --workers 2 --config configs/census.json",
     )?;
     let loaded = job::load(config, &args.job.sets)?;
-    let root = args.job.data_root.as_ref().unwrap_or(&loaded.data_root);
-    let files = data::list_files(&loaded.job, root)?;
-    let holds_rows_out = (loaded.job.data.as_ref()).is_none_or(|data| data.holdout.is_some());
+    let root = args.job.root(&loaded.data_root);
+    // A job that resumes reads the files of its survey, whatever else its paths lead to by now.
+    let stored = args.job.model_dir.as_deref().map(ModelDir::at);
+    if stored.is_none_or(|stored| !matches!(stored.record(), Ok(Some(_)))) {
+        data::list_files(&loaded.job.with_fixed_files(), root)?;
+    }
+    let data = loaded.job.data.as_ref();
     ensure!(
-        !args.evaluator || holds_rows_out || files.iter().any(|file| file.split == Split::Eval),
+        !args.evaluator || loaded.job.holds_out() || data.is_none_or(|data| !data.eval.is_empty()),
         "the job has no rows for --evaluator to score; set data.eval or data.holdout"
     );
-    Tls::load(&args.process.tls)?.map_or(Ok(()), |tls| tls.can_listen())
+    Tls::load(&args.process.tls)?.map_or(Ok(()), |tls| tls.can_listen())?;
+    Ok(loaded.job)
 }
 
 fn announce_new_run() -> Result<PathBuf> {
@@ -112,7 +120,7 @@ fn announce_new_run() -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn local_cluster(args: &Args) -> Result<(Cluster, ports::Reservations)> {
+fn local_cluster(args: &Args) -> Result<(Cluster, Vec<TcpSocket>)> {
     let counts = [
         (Role::Chief, args.chief.into()),
         (Role::Coordinator, args.coordinator.into()),
@@ -146,6 +154,8 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     for (name, path) in [
         ("config", &args.job.config),
         ("data_root", &args.job.data_root),
+        ("config_dir", &args.job.config_dir),
+        ("python", &args.job.python),
         ("tls_ca", &tls.tls_ca),
         ("tls_cert", &tls.tls_cert),
         ("tls_key", &tls.tls_key),
@@ -157,8 +167,8 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     args.job.sets.iter().for_each(|set| add("set", set));
     let threads = args.process.threads.unwrap_or_else(|| share_of_cores(args));
     add("threads", &threads.to_string());
-    add("log_format", &spelling(&log.log_format));
-    add("log_level", &spelling(&log.log_level));
+    add("log_format", &flag_value(&log.log_format));
+    add("log_level", &flag_value(&log.log_level));
     let mut hosts: BTreeMap<Role, Vec<&str>> = BTreeMap::new();
     for (member, address) in &cluster.members {
         hosts.entry(member.role).or_default().push(address);
@@ -166,38 +176,24 @@ fn shared_flags(args: &Args, log: &LogFlags, cluster: &Cluster, model_dir: &Path
     for (role, list) in hosts {
         add(&format!("{}_hosts", role.name()), &list.join(","));
     }
-    if args.process.tcp_only {
-        flags.push("--tcp_only".into());
-    }
-    if args.monitoring.no_monitoring {
-        flags.push("--no_monitoring".into());
-    }
+    let in_the_clear = args.process.no_encryption || args.process.insecure;
+    flags.extend((in_the_clear && tls.tls_ca.is_none()).then(|| "--no_encryption".into()));
+    flags.extend(args.process.tcp_only.then(|| "--tcp_only".into()));
+    flags.extend((args.monitoring.no_monitoring).then(|| "--no_monitoring".into()));
     flags
 }
 
-fn first_leader(args: &Args) -> Identity {
-    let role = match (args.coordinator, args.chief) {
-        (true, _) => Role::Coordinator,
-        (_, true) => Role::Chief,
-        _ => Role::Worker,
-    };
-    Identity { role, index: 0 }
-}
-
 fn share_of_cores(args: &Args) -> usize {
-    let cores = cluster::cores(&cluster::process_env);
-    (cores / (args.workers as usize + usize::from(args.chief))).max(1)
+    (cluster::cores() / (args.workers as usize + usize::from(args.chief))).max(1)
 }
 
-fn spelling(value: &impl ValueEnum) -> String {
+fn flag_value(value: &impl ValueEnum) -> String {
     let value = value.to_possible_value().expect("no value is skipped");
     value.get_name().to_owned()
 }
 
 async fn supervise(cluster: &Cluster, spawner: &Spawner, max_restarts: u32) -> Result<u8> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut warning = signal(SignalKind::user_defined1())?;
+    let mut signals = Signals::new()?;
     let (exits, mut exited) = mpsc::channel(cluster.members.len());
     let mut children = BTreeMap::new();
     let (mut supervisor, mut actions) = Supervisor::new(cluster, max_restarts);
@@ -219,10 +215,11 @@ async fn supervise(cluster: &Cluster, spawner: &Spawner, max_restarts: u32) -> R
         let event = tokio::select! {
             // A signal to the whole job comes before the exits that it causes.
             biased;
-            _ = interrupt.recv() => Event::Interrupt,
-            _ = terminate.recv() => Event::Terminate,
-            _ = warning.recv() => Event::Terminate,
-            Some((who, ending)) = exited.recv() => Event::Ended(who, ending),
+            number = signals.next() => match number {
+                libc::SIGINT | libc::SIGQUIT => Event::Interrupt,
+                _ => Event::Terminate,
+            },
+            Some((who, termination)) = exited.recv() => Event::Ended(who, termination),
             () = timer, if deadline.is_some() => Event::Deadline,
         };
         actions = supervisor.handle(Instant::now(), event);

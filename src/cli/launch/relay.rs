@@ -1,7 +1,5 @@
 //! Copies a child's log to ours, saying whose each line is.
 
-use std::io::Write;
-
 use serde_json::{Map, Value};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
@@ -15,14 +13,16 @@ pub(super) async fn relay(
     who: Identity,
     format: Format,
     from: impl AsyncRead + Unpin,
-    mut to: impl Write,
+    mut to: impl FnMut(&str),
 ) {
     let mut from = BufReader::new(from).take(MAX_LINE_BYTES);
     let mut line = Vec::new();
     while let Ok(1..) = from.read_until(b'\n', &mut line).await {
-        let labelled = label(who, format, String::from_utf8_lossy(&line).trim_end());
-        // Reading goes on even if nobody reads us, or the child would block.
-        let _ = to.write_all(labelled.as_bytes());
+        to(&label(
+            who,
+            format,
+            String::from_utf8_lossy(&line).trim_end(),
+        ));
         line.clear();
         from.set_limit(MAX_LINE_BYTES);
     }
@@ -30,13 +30,13 @@ pub(super) async fn relay(
 
 fn label(who: Identity, format: Format, line: &str) -> String {
     match format {
-        Format::Text => format!("[{who}] {line}\n"),
+        Format::Text => format!("[{who}] {line}"),
         Format::Json => {
-            // A panic's message is not JSON.
+            // What a crash prints is not JSON.
             let mut object: Map<String, Value> = serde_json::from_str(line)
                 .unwrap_or_else(|_| Map::from_iter([("message".to_owned(), line.into())]));
             object.insert("process".to_owned(), who.to_string().into());
-            format!("{}\n", Value::Object(object))
+            Value::Object(object).to_string()
         }
     }
 }
@@ -47,9 +47,10 @@ mod tests {
     use crate::cluster::Cluster;
 
     async fn relayed(format: Format, log: &[u8]) -> String {
-        let mut out = Vec::new();
-        relay(Cluster::local().me, format, log, &mut out).await;
-        String::from_utf8(out).unwrap()
+        let mut out = String::new();
+        let collect = |line: &str| out.extend([line, "\n"]);
+        relay(Cluster::local().me, format, log, collect).await;
+        out
     }
 
     #[tokio::test]

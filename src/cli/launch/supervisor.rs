@@ -16,7 +16,7 @@ const EVALUATOR_GRACE: Duration = Duration::from_secs(600);
 const STOP_GRACE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Ending {
+pub(super) enum Termination {
     Exited(u8),
     Killed(i32),
 }
@@ -31,7 +31,7 @@ pub(super) enum Signal {
 pub(super) enum Event {
     Interrupt,
     Terminate,
-    Ended(Identity, Ending),
+    Ended(Identity, Termination),
     Deadline,
 }
 
@@ -42,19 +42,14 @@ pub(super) enum Action {
     Exit(u8),
 }
 
+/// With the time at which it ends.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Running,
-    Over {
-        stop_at: Instant,
-    },
+    Over(Instant),
     /// Only the evaluator is left.
-    Scoring {
-        stop_at: Instant,
-    },
-    Stopping {
-        kill_at: Instant,
-    },
+    Scoring(Instant),
+    Stopping(Instant),
     Killing,
 }
 
@@ -66,7 +61,7 @@ pub(super) struct Supervisor {
     max_restarts: u32,
     phase: Phase,
     /// What the children's exit codes have said about the job.
-    verdict: Option<u8>,
+    exit_code: Option<u8>,
     leader_finished: bool,
     asked_to_stop: bool,
 }
@@ -80,42 +75,35 @@ impl Supervisor {
             restarts: BTreeMap::new(),
             max_restarts,
             phase: Phase::Running,
-            verdict: None,
+            exit_code: None,
             leader_finished: false,
             asked_to_stop: false,
         };
-        let starts = supervisor
-            .alive
-            .iter()
-            .copied()
-            .map(Action::Start)
-            .collect();
-        (supervisor, starts)
+        let starts = cluster.members.keys().copied().map(Action::Start);
+        (supervisor, starts.collect())
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Over { stop_at: at }
-            | Phase::Scoring { stop_at: at }
-            | Phase::Stopping { kill_at: at } => Some(at),
+            Phase::Over(at) | Phase::Scoring(at) | Phase::Stopping(at) => Some(at),
             Phase::Running | Phase::Killing => None,
         }
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
         let actions = match (event, self.phase) {
-            (Event::Ended(who, ending), _) => self.ended(now, who, ending),
-            (Event::Interrupt | Event::Terminate, Phase::Running | Phase::Over { .. }) => {
+            (Event::Ended(who, termination), _) => self.ended(now, who, termination),
+            (Event::Interrupt | Event::Terminate, Phase::Running | Phase::Over(_)) => {
                 info!("stopping after a checkpoint; Ctrl-C again stops at once");
                 self.asked_to_stop = true;
                 self.stop(now)
             }
-            (Event::Interrupt | Event::Terminate, Phase::Scoring { .. }) => self.stop(now),
-            (Event::Deadline, Phase::Over { .. } | Phase::Scoring { .. }) => {
+            (Event::Interrupt | Event::Terminate, Phase::Scoring(_)) => self.stop(now),
+            (Event::Deadline, Phase::Over(_) | Phase::Scoring(_)) => {
                 warn!("the job is over; stopping {}", self.names());
                 self.stop(now)
             }
-            (Event::Interrupt | Event::Deadline, Phase::Stopping { .. }) => {
+            (Event::Interrupt | Event::Deadline, Phase::Stopping(_)) => {
                 warn!("killing {}", self.names());
                 self.phase = Phase::Killing;
                 self.signal_all(Signal::Kill)
@@ -126,7 +114,7 @@ impl Supervisor {
             return vec![Action::Exit(self.outcome())];
         }
         if self.alive.iter().all(|one| one.role == Role::Evaluator)
-            && matches!(self.phase, Phase::Running | Phase::Over { .. })
+            && matches!(self.phase, Phase::Running | Phase::Over(_))
         {
             if self.outcome() != DONE {
                 return self.stop(now);
@@ -136,26 +124,34 @@ impl Supervisor {
                 "waiting up to {secs} s for {} to score the last checkpoint",
                 self.names()
             );
-            let stop_at = now + EVALUATOR_GRACE;
-            self.phase = Phase::Scoring { stop_at };
+            self.phase = Phase::Scoring(now + EVALUATOR_GRACE);
         }
         actions
     }
 
-    fn ended(&mut self, now: Instant, who: Identity, ending: Ending) -> Vec<Action> {
+    fn ended(&mut self, now: Instant, who: Identity, termination: Termination) -> Vec<Action> {
         self.alive.remove(&who);
-        let how = match ending {
-            Ending::Killed(number) => format!("was killed by signal {number}"),
-            Ending::Exited(TERMINATED) => "was stopped".to_owned(),
+        // It may fail before it can tell anyone. A restarted one is just another worker.
+        let is_first_leader = who == self.leader && !self.restarts.contains_key(&who);
+        let how = match termination {
+            Termination::Killed(number) => format!("was killed by signal {number}"),
+            Termination::Exited(TERMINATED) => "was stopped".to_owned(),
             // It has waited long enough already, and the others keep their own time.
-            Ending::Exited(PEER_AWAY) => return Vec::new(),
-            Ending::Exited(code) if who.role == Role::Evaluator => {
+            Termination::Exited(PEER_AWAY) => return Vec::new(),
+            Termination::Exited(code) if who.role == Role::Evaluator => {
                 if code != DONE {
                     warn!("{who} exited with code {code}; the job does not depend on it");
                 }
                 return Vec::new();
             }
-            Ending::Exited(code) => {
+            // If the whole job has failed, the shards hear of it and exit too.
+            Termination::Exited(code)
+                if code != DONE && self.can_spare(who) && !is_first_leader =>
+            {
+                warn!("{who} exited with code {code}, and is not restarted");
+                return Vec::new();
+            }
+            Termination::Exited(code) => {
                 self.job_over(now, who, code);
                 return Vec::new();
             }
@@ -170,8 +166,7 @@ impl Supervisor {
             self.alive.insert(who);
             return vec![Action::Start(who)];
         }
-        let works = |one: &Identity| matches!(one.role, Role::Worker | Role::Chief);
-        if !self.shard_hosts.contains(&who) && self.alive.iter().any(works) {
+        if self.can_spare(who) {
             warn!("{who} {how} and has used its --max_restarts ({limit}); going on without it");
             return Vec::new();
         }
@@ -179,24 +174,28 @@ impl Supervisor {
         self.stop(now)
     }
 
+    fn can_spare(&self, who: Identity) -> bool {
+        let works = |one: &Identity| matches!(one.role, Role::Worker | Role::Chief);
+        !self.shard_hosts.contains(&who) && self.alive.iter().any(works)
+    }
+
     fn job_over(&mut self, now: Instant, who: Identity, code: u8) {
         self.leader_finished |= who == self.leader && code == DONE;
         // The first failure is the cause of those that follow.
-        if self.verdict.is_none_or(|earlier| earlier == DONE) {
+        if self.exit_code.is_none_or(|earlier| earlier == DONE) {
             if code != DONE {
                 error!("{who} exited with code {code}");
             }
             let known = [DONE, BAD_INPUT].contains(&code);
-            self.verdict = Some(if known { code } else { FAILED });
+            self.exit_code = Some(if known { code } else { FAILED });
         }
         if self.phase == Phase::Running {
-            let stop_at = now + EXIT_GRACE;
-            self.phase = Phase::Over { stop_at };
+            self.phase = Phase::Over(now + EXIT_GRACE);
         }
     }
 
     fn outcome(&self) -> u8 {
-        match self.verdict {
+        match self.exit_code {
             _ if self.leader_finished => DONE,
             Some(code) => code,
             None if self.asked_to_stop => TERMINATED,
@@ -205,8 +204,7 @@ impl Supervisor {
     }
 
     fn stop(&mut self, now: Instant) -> Vec<Action> {
-        let kill_at = now + STOP_GRACE;
-        self.phase = Phase::Stopping { kill_at };
+        self.phase = Phase::Stopping(now + STOP_GRACE);
         self.signal_all(Signal::Terminate)
     }
 
@@ -223,7 +221,7 @@ impl Supervisor {
 
 #[cfg(test)]
 mod tests {
-    use super::Ending::{Exited, Killed};
+    use super::Termination::{Exited, Killed};
     use super::*;
 
     const fn member(role: Role, index: u32) -> Identity {
@@ -234,9 +232,9 @@ mod tests {
     const WORKER: Identity = member(Role::Worker, 1);
     const EVALUATOR: Identity = member(Role::Evaluator, 0);
 
-    struct Rig(Supervisor, Instant);
+    struct Harness(Supervisor, Instant);
 
-    impl Rig {
+    impl Harness {
         fn new(max_restarts: u32) -> Self {
             Self::of(&[PS, LEADER, WORKER], max_restarts)
         }
@@ -247,11 +245,8 @@ mod tests {
                 ..Cluster::local()
             };
             let (supervisor, starts) = Supervisor::new(&cluster, max_restarts);
-            assert!(
-                starts
-                    .into_iter()
-                    .eq(members.iter().copied().map(Action::Start))
-            );
+            let expected = members.iter().copied().map(Action::Start);
+            assert!(expected.eq(starts));
             Self(supervisor, Instant::now())
         }
 
@@ -259,8 +254,8 @@ mod tests {
             self.0.handle(self.1, event)
         }
 
-        fn end(&mut self, who: Identity, ending: Ending) -> Vec<Action> {
-            self.on(Event::Ended(who, ending))
+        fn end(&mut self, who: Identity, termination: Termination) -> Vec<Action> {
+            self.on(Event::Ended(who, termination))
         }
 
         fn pass(&mut self, wait: Duration) -> Vec<Action> {
@@ -280,77 +275,106 @@ mod tests {
     fn the_exit_code_is_the_jobs_outcome() {
         for (worker, leader, ps, outcome) in [
             (0, 0, 0, 0),
-            (2, 1, 1, 2),
+            (2, 1, 1, 1),
+            (2, 2, 1, 2),
             (0, 1, 0, 1),
             (1, 0, 0, 0),
-            (127, 143, 143, 1),
+            (1, 127, 143, 1),
             (138, 138, 138, 138),
         ] {
-            let mut rig = Rig::new(3);
-            assert_eq!(rig.end(WORKER, Exited(worker)), []);
-            assert_eq!(rig.end(LEADER, Exited(leader)), []);
-            assert_eq!(rig.end(PS, Exited(ps)), [Action::Exit(outcome)]);
+            let mut launch = Harness::new(3);
+            assert_eq!(launch.end(WORKER, Exited(worker)), []);
+            assert_eq!(launch.end(LEADER, Exited(leader)), []);
+            assert_eq!(launch.end(PS, Exited(ps)), [Action::Exit(outcome)]);
         }
     }
 
     #[test]
     fn restarts_are_bounded_and_a_lost_shard_ends_the_job() {
-        let mut rig = Rig::new(2);
+        let mut launch = Harness::new(2);
         for who in [WORKER, PS] {
-            assert_eq!(rig.end(who, Killed(9)), [Action::Start(who)]);
-            assert_eq!(rig.end(who, Exited(TERMINATED)), [Action::Start(who)]);
+            assert_eq!(launch.end(who, Killed(9)), [Action::Start(who)]);
+            assert_eq!(launch.end(who, Exited(TERMINATED)), [Action::Start(who)]);
         }
-        assert_eq!(rig.end(WORKER, Killed(9)), []);
-        assert_eq!(rig.end(PS, Killed(9)), to(&[LEADER], Signal::Terminate));
-        let last = rig.end(LEADER, Exited(TERMINATED));
+        assert_eq!(launch.end(WORKER, Killed(9)), []);
+        assert_eq!(launch.end(PS, Killed(9)), to(&[LEADER], Signal::Terminate));
+        let last = launch.end(LEADER, Exited(TERMINATED));
         assert_eq!(last, [Action::Exit(PEER_AWAY)]);
     }
 
     #[test]
+    fn the_job_goes_on_without_a_failed_worker_unless_it_was_the_last() {
+        for (first, last) in [(WORKER, LEADER), (LEADER, WORKER)] {
+            for code in [DONE, BAD_INPUT] {
+                let mut launch = Harness::new(3);
+                assert_eq!(launch.end(first, Killed(9)), [Action::Start(first)]);
+                assert_eq!(launch.end(first, Exited(BAD_INPUT)), []);
+                assert_eq!(launch.0.deadline(), None);
+                assert_eq!(launch.end(last, Killed(9)), [Action::Start(last)]);
+                assert_eq!(launch.end(last, Exited(code)), []);
+                assert_eq!(launch.pass(EXIT_GRACE), to(&[PS], Signal::Terminate));
+                assert_eq!(launch.end(PS, Exited(TERMINATED)), [Action::Exit(code)]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_failed_shard_or_first_leader_ends_the_job() {
+        for who in [PS, LEADER] {
+            let mut launch = Harness::new(3);
+            assert_eq!(launch.end(who, Exited(BAD_INPUT)), []);
+            assert_eq!(launch.pass(EXIT_GRACE).len(), 2);
+        }
+    }
+
+    #[test]
     fn after_the_job_nobody_restarts_and_stragglers_are_stopped_then_killed() {
-        let mut rig = Rig::new(3);
-        assert_eq!(rig.end(LEADER, Exited(DONE)), []);
-        assert_eq!(rig.end(WORKER, Killed(9)), []);
-        assert_eq!(rig.pass(EXIT_GRACE), to(&[PS], Signal::Terminate));
-        assert_eq!(rig.pass(STOP_GRACE), to(&[PS], Signal::Kill));
-        assert_eq!(rig.end(PS, Killed(9)), [Action::Exit(DONE)]);
+        let mut launch = Harness::new(3);
+        assert_eq!(launch.end(LEADER, Exited(DONE)), []);
+        assert_eq!(launch.end(WORKER, Killed(9)), []);
+        assert_eq!(launch.pass(EXIT_GRACE), to(&[PS], Signal::Terminate));
+        assert_eq!(launch.pass(STOP_GRACE), to(&[PS], Signal::Kill));
+        assert_eq!(launch.end(PS, Killed(9)), [Action::Exit(DONE)]);
     }
 
     #[test]
     fn an_evaluator_never_decides_the_outcome() {
-        let mut rig = Rig::of(&[EVALUATOR, PS, LEADER], 1);
-        assert_eq!(rig.end(EVALUATOR, Killed(9)), [Action::Start(EVALUATOR)]);
-        assert_eq!(rig.end(EVALUATOR, Exited(FAILED)), []);
-        assert_eq!(rig.0.deadline(), None);
-        assert_eq!(rig.end(LEADER, Exited(DONE)), []);
-        assert_eq!(rig.end(PS, Exited(DONE)), [Action::Exit(DONE)]);
+        let mut launch = Harness::of(&[EVALUATOR, PS, LEADER], 1);
+        assert_eq!(launch.end(EVALUATOR, Killed(9)), [Action::Start(EVALUATOR)]);
+        assert_eq!(launch.end(EVALUATOR, Exited(FAILED)), []);
+        assert_eq!(launch.0.deadline(), None);
+        assert_eq!(launch.end(LEADER, Exited(DONE)), []);
+        assert_eq!(launch.end(PS, Exited(DONE)), [Action::Exit(DONE)]);
     }
 
     #[test]
     fn an_evaluator_is_awaited_for_a_bounded_time_and_only_after_a_finished_job() {
         let stop = to(&[EVALUATOR], Signal::Terminate);
         for code in [DONE, FAILED, PEER_AWAY] {
-            let mut rig = Rig::of(&[EVALUATOR, PS, LEADER], 1);
-            assert_eq!(rig.end(LEADER, Exited(code)), []);
-            let mut actions = rig.end(PS, Exited(code));
+            let mut launch = Harness::of(&[EVALUATOR, PS, LEADER], 1);
+            assert_eq!(launch.end(LEADER, Exited(code)), []);
+            let mut actions = launch.end(PS, Exited(code));
             if code == DONE {
                 assert_eq!(actions, []);
-                actions = rig.pass(EVALUATOR_GRACE);
+                actions = launch.pass(EVALUATOR_GRACE);
             }
             assert_eq!(actions, stop);
-            assert_eq!(rig.end(EVALUATOR, Exited(TERMINATED)), [Action::Exit(code)]);
+            assert_eq!(
+                launch.end(EVALUATOR, Exited(TERMINATED)),
+                [Action::Exit(code)]
+            );
         }
     }
 
     #[test]
     fn only_a_second_ctrl_c_cuts_the_checkpoint_short() {
-        let mut rig = Rig::new(3);
+        let mut launch = Harness::new(3);
         let all = to(&[PS, LEADER, WORKER], Signal::Terminate);
-        assert_eq!(rig.on(Event::Interrupt), all);
-        assert_eq!(rig.on(Event::Terminate), []);
-        assert_eq!(rig.end(WORKER, Exited(TERMINATED)), []);
-        assert_eq!(rig.on(Event::Interrupt), to(&[PS, LEADER], Signal::Kill));
-        assert_eq!(rig.end(PS, Killed(9)), []);
-        assert_eq!(rig.end(LEADER, Killed(9)), [Action::Exit(TERMINATED)]);
+        assert_eq!(launch.on(Event::Interrupt), all);
+        assert_eq!(launch.on(Event::Terminate), []);
+        assert_eq!(launch.end(WORKER, Exited(TERMINATED)), []);
+        assert_eq!(launch.on(Event::Interrupt), to(&[PS, LEADER], Signal::Kill));
+        assert_eq!(launch.end(PS, Killed(9)), []);
+        assert_eq!(launch.end(LEADER, Killed(9)), [Action::Exit(TERMINATED)]);
     }
 }

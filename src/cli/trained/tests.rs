@@ -1,6 +1,7 @@
 //! The three commands on a linear model whose weights are set by hand.
 
 use std::fs;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,12 +9,12 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::checkpoint::{Manifest, Name, next_part};
 use crate::cli::{eval, inspect, predict};
 use crate::data::Survey;
+use crate::distributed::checkpoint::{CheckpointId, Manifest, next_part};
+use crate::distributed::protocol::Ledger;
+use crate::distributed::ps::{ShardGradient, Store};
 use crate::job::Job;
-use crate::protocol::Ledger;
-use crate::shard::{Contribution, Store};
 
 /// Predicts 3 for id 7, 5 for id 2 and 1 for any other, by a table and a bias of 1.
 struct Saved(TempDir);
@@ -34,9 +35,11 @@ impl Saved {
             "optimizer": {"type": "sgd", "learning_rate": 1},
             "train": {"batch_size": 2}
         });
-        let step = Contribution {
+        let step = ShardGradient {
+            staleness: 0,
             weight: 1.0,
             dense: &[-1.0],
+            skipped: &[],
             ids: vec![&[7, 2]],
             rows: vec![&[-2.0, -4.0]],
             counts: Vec::new(),
@@ -45,38 +48,31 @@ impl Saved {
         saved
     }
 
-    fn save(&self, job: &str, step: Contribution) {
+    fn save(&self, job: &str, step: ShardGradient) {
         let (job, root) = (Job::from_json(job).unwrap(), self.0.path());
         let files = data::list_files(&job, root).unwrap();
         let surveys = files
             .iter()
             .map(|file| data::survey_file(&job, root, file).unwrap());
         let survey = Survey::merge(&job, surveys.collect()).unwrap();
-        let model = Model::build(&job, &survey.schema(&job).unwrap()).unwrap();
-        let store = Store::new(Arc::new(model.layout().clone()), 0, 1);
+        let engine = engine::build(&job, &survey, None, &Default::default()).unwrap();
+        let model = engine.description().clone();
+        let layout = model.layout(&job, 1.into()).unwrap();
+        let store = Store::new(Arc::new(layout.clone()), 0, 1);
         store.apply(1, 1.0, &[step]);
-        store.freeze();
+        store.start_snapshot();
 
-        let dir = model_dir(&self.path("model"));
-        let name = Name {
+        let dir = ModelDir::at(&self.path("model"));
+        let name = CheckpointId {
             generation: 1,
             sequence: 4,
         };
         let (part, bytes) = next_part(&store, name, 0).unwrap().unwrap();
         dir.put_part(&part, &bytes).unwrap();
         let ledger = Ledger::from(vec![(0, 2), (5, 6)]);
-        dir.commit(
-            &Manifest::new(
-                name,
-                model.layout().clone(),
-                ledger,
-                Value::Null,
-                vec![part],
-            ),
-            1,
-        )
-        .unwrap();
-        let record = Record::new("job".into(), job, survey, root.display().to_string());
+        let manifest = Manifest::new(name, layout, ledger, Value::Null, vec![part]);
+        dir.commit(&manifest, 1).unwrap();
+        let record = Record::new("job".into(), job, survey, model, root.into());
         dir.put_record(&record).unwrap();
         assert_eq!(dir.record().unwrap(), Some(record));
     }
@@ -92,9 +88,12 @@ impl Saved {
 
     fn eval(&self, data: Option<PathBuf>, data_root: Option<PathBuf>) -> Result<Value> {
         let args = eval::Args {
+            importance: false,
             model_dir: self.path("model"),
             data,
             data_root,
+            encoding: None,
+            python: Default::default(),
         };
         Ok(printed(|out| eval::write(&args, out))?.parse()?)
     }
@@ -102,8 +101,12 @@ impl Saved {
     fn predict(&self, text: &str) -> predict::Args {
         predict::Args {
             model_dir: self.path("model"),
-            data: self.file("new.csv", text),
+            data: Some(self.file("new.csv", text)),
+            encoding: None,
             keep: Vec::new(),
+            format: predict::Format::Csv,
+            max_bad_rows: 0,
+            python: Default::default(),
         }
     }
 
@@ -146,6 +149,53 @@ fn predict_answers_each_row_in_order_without_labels_or_training_files() {
 }
 
 #[test]
+fn a_row_without_any_value_keeps_its_place() {
+    let saved = Saved::new();
+    for text in [
+        "id\n2\n\"\"\n7\n",
+        "id\n2\n\n7\n",
+        "\nid\r\n2\r\n\r\n7",
+        "id\r2\r\r7\r",
+        "id,note\n2,a\n\n,\n \n7,b\n\n",
+        "{\"id\": 2}\n{\"id\": null}\n\n{\"id\": 7}\n",
+        "{\"id\": 2, \"note\": 1}\n{}\n{\"id\": 7}\n",
+    ] {
+        let printed = printed(|out| predict::write(&saved.predict(text), out));
+        assert_eq!(printed.unwrap(), "prediction\n5\n1\n3\n", "{text:?}");
+    }
+    let last = printed(|out| predict::write(&saved.predict("id\n2\n\n"), out));
+    assert_eq!(last.unwrap(), "prediction\n5\n1\n");
+}
+
+#[test]
+fn a_bad_row_can_get_an_empty_prediction() {
+    let saved = Saved::new();
+    // The second batch has no good row.
+    let mut args = saved.predict("id,note\nx,a\n2,b\n7\nx,d\n7,\n");
+    args.max_bad_rows = 2;
+    assert_fails(printed(|out| predict::write(&args, out)), "line 5");
+    args.max_bad_rows = 3;
+    let text = |args: &predict::Args| printed(|out| predict::write(args, out)).unwrap();
+    assert_eq!(text(&args), "prediction\n\"\"\n5\n\"\"\n\"\"\n3\n");
+    args.keep = vec!["note".into()];
+    assert_eq!(text(&args), "note,prediction\na,\nb,5\n,\nd,\n,3\n");
+}
+
+#[test]
+fn only_csv_guards_against_formulas() {
+    let saved = Saved::new();
+    let mut args = saved.predict("@note,id\n=1+2,2\n-1,7\n");
+    args.keep = vec!["@note".into()];
+    let text = |args: &predict::Args| printed(|out| predict::write(args, out)).unwrap();
+    assert_eq!(text(&args), "'@note,prediction\n'=1+2,5\n-1,3\n");
+    args.format = predict::Format::Jsonl;
+    assert_eq!(
+        text(&args),
+        "{\"@note\":\"=1+2\",\"prediction\":5.0}\n{\"@note\":\"-1\",\"prediction\":3.0}\n"
+    );
+}
+
+#[test]
 fn eval_scores_the_jobs_own_rows_or_others() {
     let saved = Saved::new();
     let own = saved.eval(None, None).unwrap();
@@ -165,7 +215,7 @@ fn eval_scores_the_jobs_own_rows_or_others() {
     let other = saved.file("other.csv", "id,y\n7,5\n2,3\n0,3\n");
     assert_eq!(
         saved.eval(Some(other), None).unwrap(),
-        json!({"rows": 3, "loss": 4.0, "rmse": 2.0})
+        json!({"rows": 3, "loss": 4.0, "rmse": 2.0, "mae": 2.0, "r2": -3.5})
     );
     assert_fails(
         saved.eval(Some(saved.file("empty.csv", "id,y\n")), None),
@@ -178,7 +228,7 @@ fn a_model_without_data_has_a_loss_and_no_predictions() {
     let saved = Saved(tempfile::tempdir().unwrap());
     saved.save(
         include_str!("../../../configs/toy.json"),
-        Contribution::default(),
+        ShardGradient::default(),
     );
     assert_eq!(saved.eval(None, None).unwrap()["loss"], 10_000.0);
     let args = saved.predict("id\n1\n");
@@ -213,12 +263,18 @@ fn a_folder_without_a_sound_model_says_what_is_wrong() {
     let record = fs::read_to_string(saved.path("model/job.json")).unwrap();
     for (from, to, message) in [
         ("\"bias\"\n", "\"bias\",\n", "not a job record"),
-        ("\"format\": 1", "\"format\": 2", "use a newer gradwell"),
+        ("\"format\": 2", "\"format\": 3", "use a newer gradwell"),
         ("\"lookup\"", "\"renamed\"", "not of the model"),
+        ("\"trainable\"", "\"frozen\"", "model.variables[0] is"),
     ] {
         saved.file("model/job.json", &record.replace(from, to));
         assert_fails(saved.eval(None, None), message);
     }
+    // Earlier versions stored no description.
+    let mut earlier: Value = record.parse().unwrap();
+    earlier.as_object_mut().unwrap().remove("model").unwrap();
+    saved.file("model/job.json", &earlier.to_string());
+    saved.eval(None, None).unwrap();
     fs::remove_dir_all(saved.path("model/checkpoints")).unwrap();
     assert_fails(saved.inspect(None), "no usable checkpoint");
     fs::remove_dir_all(saved.path("model")).unwrap();

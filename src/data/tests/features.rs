@@ -45,7 +45,7 @@ fn categorical_features_give_their_ids() {
     assert_eq!(dense(&rows, 5), [0.0, 1.0, 5.0, -1.0, 4.0]);
     assert_eq!(rows.labels, [1.0, 2.0, 3.0, 4.0, 5.0]);
 
-    let schema = fixture.survey().unwrap().schema(&fixture.job).unwrap();
+    let schema = fixture.schema();
     for (input, size) in schema.inputs.iter().zip([3, 10, 3, 1000, 500]) {
         assert_eq!(input.kind, InputKind::Categorical { size: Some(size) });
     }
@@ -57,13 +57,8 @@ fn categorical_features_give_their_ids() {
 
 #[test]
 fn classes_that_are_numbers_sort_as_numbers() {
-    let fixture = Fixture::new(&[]).file("train", "x,city,y\n1,a,10\n1,a,-1\n1,a,9\n");
-    let label = fixture
-        .survey()
-        .unwrap()
-        .schema(&fixture.job)
-        .unwrap()
-        .label;
+    let fixture = one_file("x,city,y\n1,a,10\n1,a,-1\n1,a,9\n");
+    let label = fixture.schema().label;
     assert_eq!(
         label,
         Some(LabelSchema::Classes(
@@ -94,8 +89,8 @@ fn a_survey_does_not_collect_values_without_bound() {
     let lines = |line: fn(u32) -> String| {
         format!("x,city,y\n{}", (0..=100_000).map(line).collect::<String>())
     };
-    let cities = Fixture::new(&[]).file("train", lines(|row| format!("1,{row},no\n")));
+    let cities = one_file(lines(|row| format!("1,{row},no\n")));
     assert_fails(cities.survey(), "give it the type \"hashed\"");
-    let classes = Fixture::new(&[]).file("train", lines(|row| format!("1,a,{row}\n")));
+    let classes = one_file(lines(|row| format!("1,a,{row}\n")));
     assert_fails(classes.survey(), "set data.label.type to \"number\"");
 }

@@ -1,6 +1,5 @@
 //! LIBSVM, Criteo and TFRecord.
 
-use super::copies::NO_CACHE;
 use super::*;
 
 const SPARSE: &str =
@@ -110,8 +109,10 @@ fn tfrecord_is_read_from_any_block_and_checks_both_sums() {
     assert_eq!(bags(&rows, 0).0[96..99], [&[][..], &[97], &[98, 98]]);
     assert!(rows.labels.iter().copied().eq((0..100u8).map(f32::from)));
     assert_eq!(with(&gzip(&bytes)).rows(), rows);
-    let in_place = Dataset::open_within(&fixture.job, &survey, fixture.root(), NO_CACHE).unwrap();
-    assert_eq!(read_all(&in_place, &survey, Split::Train).unwrap(), rows);
+    let mut zlib = flate2::write::ZlibEncoder::new(Vec::new(), Compression::new(3));
+    zlib.write_all(&bytes).unwrap();
+    assert_eq!(with(&zlib.finish().unwrap()).rows(), rows);
+    assert_eq!(fixture.read(&survey, NO_CACHE).unwrap(), rows);
 
     let second = example(&[], 0.0).len();
     for (at, expected) in [

@@ -1,6 +1,5 @@
 //! Lists, 64-bit ids, further labels, and what a warm start inherits.
 
-use super::copies::NO_CACHE;
 use super::*;
 
 const LISTS: &str = r#"[{"name": "tags", "type": "vocabulary", "list": true},
@@ -60,7 +59,7 @@ fn lists_that_do_not_fit_name_their_fault() {
         let text = format!("tags,items,counts,point,y\n{row}\n");
         assert_fails(with_features(LISTS).file("train", text).survey(), expected);
     }
-    let scalar = Fixture::new(&[]).file("train", r#"{"x": 1, "city": ["a", "b"], "y": 1}"#);
+    let scalar = one_file(r#"{"x": 1, "city": ["a", "b"], "y": 1}"#);
     assert_fails(scalar.survey(), "\"a|b\" is a list");
     let cross = r#"features=[{"name": "a", "type": "hashed", "list": true}, {"name": "b", "type": "hashed"},
         {"name": "c", "type": "crossed", "of": ["a", "b"]}]"#;
@@ -78,13 +77,9 @@ fn rows_of_any_length_are_found_in_the_cache_the_scratch_and_the_file() {
     let survey = fixture.survey().unwrap();
     assert_eq!(survey.row_bytes(&fixture.job), 8 + 4 + 2 * 8);
     let spans = [(3, 1..3), (1, 6..7)].map(|(block, rows)| Span { block, rows });
-    let uncached = Dataset::open_within(&fixture.job, &survey, fixture.root(), NO_CACHE);
-    for dataset in [
-        Dataset::open(&fixture.job, &survey, fixture.root()),
-        uncached,
-    ] {
+    for budget in [PLENTY, NO_CACHE] {
+        let dataset = fixture.open(&survey, budget).unwrap();
         let batches = dataset
-            .unwrap()
             .batches(Split::Train, &spans, &[2, 1, 0], 3)
             .unwrap();
         assert_eq!(bags(&batches[0], 0).0, [&[38; 3][..], &[84; 4], &[83; 3]]);
@@ -105,7 +100,7 @@ fn further_labels_and_groups_reach_the_batch() {
     );
     assert_eq!(rows.extra_labels, [[1.0, 0.0, 0.0], [2.5, 4.0, 5.0]]);
     assert!(rows.groups[0] == rows.groups[2] && rows.groups[0] != rows.groups[1]);
-    let schema = fixture.survey().unwrap().schema(&fixture.job).unwrap();
+    let schema = fixture.schema();
     assert_eq!(
         schema.extra_labels[1],
         ("price".into(), LabelSchema::Number)
@@ -123,11 +118,8 @@ fn a_warm_start_keeps_ids_scaling_and_classes() {
     let (earlier, mut survey) = (monday.survey().unwrap(), tuesday.survey().unwrap());
     survey.inherit(&tuesday.job, &monday.job, &earlier).unwrap();
     let path = tuesday.write("new", "x,city,y\n2,m,a\n2,z,b\n2,a,c\n2,other,c\n");
-    let batch = stream(&tuesday.job, &survey, &path, true, 9)
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap();
+    let mut batches = stream(&tuesday.job, &survey, &path, Purpose::Score, 9).unwrap();
+    let batch = batches.next().unwrap().unwrap();
     assert_eq!(dense(&batch, 0), [0.0; 4]);
     assert_eq!(ids(&batch, 1), [1, 2, 3, 0].map(Some));
     assert_eq!(batch.labels, [0.0, 1.0, 2.0, 2.0]);

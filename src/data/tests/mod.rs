@@ -1,16 +1,22 @@
 //! Tests of the data layer, on files that each test writes.
 
+mod archives;
 mod copies;
+mod encodings;
 mod features;
 mod formats;
 mod holdout;
-mod images;
+mod idx;
+mod image_files;
+mod layouts;
 mod lists;
 mod parquet;
-mod pictures;
 mod published;
 mod saved;
+mod stages;
 mod text;
+mod typed_files;
+mod values;
 
 use std::fs;
 use std::io::Write;
@@ -21,7 +27,10 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use tempfile::TempDir;
 
+use super::dataset::ReadBudget;
 use super::*;
+use crate::distributed::plan::Span;
+use crate::job::{DataRoot, Job};
 
 const JOB: &str = r#"{
     "data": {"train": "train", "label": {"column": "y", "type": "class"}},
@@ -30,6 +39,26 @@ const JOB: &str = r#"{
         {"name": "city", "type": "vocabulary"}
     ]
 }"#;
+
+const PLENTY: ReadBudget = ReadBudget {
+    cache: 1 << 30,
+    scratch: 1 << 30,
+    hash: 1 << 30,
+};
+const NO_CACHE: ReadBudget = ReadBudget { cache: 0, ..PLENTY };
+
+/// Every block is then parsed from its file.
+const IN_PLACE: ReadBudget = ReadBudget {
+    scratch: 0,
+    ..NO_CACHE
+};
+
+fn purpose(labels: bool) -> Purpose {
+    match labels {
+        true => Purpose::Score,
+        false => Purpose::Predict { max_bad_rows: 0 },
+    }
+}
 
 /// A folder of files and a job whose `data.train` is `train` in it.
 struct Fixture {
@@ -74,22 +103,45 @@ impl Fixture {
         survey_of(&self.job, self.root())
     }
 
+    fn schema(&self) -> Schema {
+        self.survey().unwrap().schema(&self.job).unwrap()
+    }
+
+    fn open(&self, survey: &Survey, budget: ReadBudget) -> Result<Dataset> {
+        Dataset::open_splits(&self.job, survey, self.root(), budget, &Split::ALL)
+    }
+
     /// All the training rows, in file order.
+    fn read(&self, survey: &Survey, budget: ReadBudget) -> Result<Batch> {
+        read_all(&self.open(survey, budget)?, survey, Split::Train)
+    }
+
     fn rows(&self) -> Batch {
-        let survey = self.survey().unwrap();
-        let dataset = Dataset::open(&self.job, &survey, self.root()).unwrap();
-        read_all(&dataset, &survey, Split::Train).unwrap()
+        self.read(&self.survey().unwrap(), PLENTY).unwrap()
+    }
+
+    fn stream_train(&self, labels: bool) -> Result<Stream> {
+        let path = self.root().join("train");
+        stream(&self.job, &self.survey()?, &path, purpose(labels), 200)
     }
 
     fn stream(&self, bytes: impl AsRef<[u8]>, labels: bool) -> Result<Vec<Batch>> {
         let path = self.write("new", bytes);
-        stream(&self.job, &self.survey()?, &path, labels, 100)?.collect()
+        stream(&self.job, &self.survey()?, &path, purpose(labels), 100)?.collect()
     }
 }
 
-fn survey_of(job: &Job, root: &Path) -> Result<Survey> {
-    let files = list_files(job, root)?;
-    let parts = files.iter().map(|file| survey_file(job, root, file));
+/// The usual job, on one file.
+fn one_file(bytes: impl AsRef<[u8]>) -> Fixture {
+    Fixture::new(&[]).file("train", bytes)
+}
+
+fn survey_of(job: &Job, root: impl Into<DataRoot>) -> Result<Survey> {
+    let root = root.into();
+    let files = list_files(job, root.clone())?;
+    let parts = files
+        .iter()
+        .map(|file| survey_file(job, root.clone(), file));
     Survey::merge(job, parts.collect::<Result<_>>()?)
 }
 
@@ -115,7 +167,7 @@ fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
 
 fn dense(batch: &Batch, input: usize) -> &[f32] {
     match &batch.inputs[input] {
-        Input::Dense(values) => values,
+        Input::Dense(values) => values.as_slice().unwrap(),
         other => panic!("{other:?} is not dense"),
     }
 }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use ::parquet::data_type::Int64Type;
+use ::parquet::file::metadata::{ParquetMetaDataReader, ParquetMetaDataWriter};
 use ::parquet::file::writer::SerializedFileWriter;
 use ::parquet::schema::parser::parse_message_type;
 
-use super::copies::NO_CACHE;
 use super::*;
-use crate::data::dataset::Budget;
 
 /// Three row groups of 50, in which `x`, `unused` and `y` are the row's number. An odd row has no `x`.
 fn numbered() -> Vec<u8> {
@@ -56,32 +55,37 @@ fn the_cache_the_scratch_and_the_row_groups_give_the_same_rows() {
     assert!(rows.labels.iter().copied().eq((0..150u8).map(f32::from)));
     assert_eq!(dense(&rows, 0)[98..102], [98.0, 0.0, 100.0, 0.0]);
     assert_eq!(ids(&rows, 1), [Some(1); 150]);
-    for budget in [
-        NO_CACHE,
-        Budget {
-            scratch: 0,
-            ..NO_CACHE
-        },
-    ] {
-        let dataset = Dataset::open_within(&fixture.job, &survey, fixture.root(), budget).unwrap();
-        assert_eq!(read_all(&dataset, &survey, Split::Train).unwrap(), rows);
+    for budget in [NO_CACHE, IN_PLACE] {
+        assert_eq!(fixture.read(&survey, budget).unwrap(), rows);
     }
+}
+
+/// As some versions of parquet-mr write it, with the dictionary where the data should start.
+#[test]
+fn a_dictionary_may_be_said_to_lie_at_offset_zero() {
+    let mut bytes = numbered();
+    let footer = ParquetMetaDataReader::new().parse_and_finish(&bytes::Bytes::from(bytes.clone()));
+    let mut metadata = footer.unwrap().into_builder();
+    let mut groups = metadata.take_row_groups();
+    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()) {
+        let start = chunk.dictionary_page_offset().unwrap();
+        let moved = chunk.clone().into_builder().set_data_page_offset(start);
+        *chunk = moved.set_dictionary_page_offset(Some(0)).build().unwrap();
+    }
+    let metadata = metadata.set_row_groups(groups).build();
+    ParquetMetaDataWriter::new(&mut bytes, &metadata)
+        .finish()
+        .unwrap();
+    assert_eq!(fixture().file(FILE, bytes).rows(), fixture().rows());
 }
 
 #[test]
 fn a_row_of_nulls_gets_a_prediction_and_any_column_can_be_kept() {
     let fixture = with_features(r#"[{"name": "x", "type": "numeric"}]"#).file(FILE, numbered());
-    let mut rows = stream(
-        &fixture.job,
-        &fixture.survey().unwrap(),
-        &fixture.root().join("train"),
-        false,
-        200,
-    )
-    .unwrap();
+    let mut rows = fixture.stream_train(false).unwrap();
     rows.keep(&["unused".into(), "day".into()]).unwrap();
     assert_eq!(rows.next().unwrap().unwrap().rows, 150);
-    assert_eq!(rows.take_kept()[149], ["149", "3"]);
+    assert_eq!(rows.take_rows()[149].kept, ["149", "3"]);
 }
 
 #[test]
@@ -93,7 +97,7 @@ fn damage_is_an_error_that_names_the_file_unless_it_is_in_an_unused_column() {
         let mut damaged = bytes.clone();
         damaged[at] ^= 0x81;
         fixture.write(FILE, damaged);
-        match Dataset::open(&fixture.job, &survey, fixture.root()) {
+        match fixture.open(&survey, PLENTY) {
             Ok(dataset) => {
                 assert_eq!(read_all(&dataset, &survey, Split::Train).unwrap(), rows);
                 unnoticed += 1;
@@ -109,26 +113,19 @@ fn damage_is_an_error_that_names_the_file_unless_it_is_in_an_unused_column() {
 #[test]
 #[ignore = "needs pyarrow and ../shared/data"]
 fn cells_are_what_pyarrow_reads() {
-    let (folder, repository) = (
-        tempfile::tempdir().unwrap(),
-        Path::new(env!("CARGO_MANIFEST_DIR")),
-    );
-    let python = |arguments: &[&Path]| {
-        let mut command = std::process::Command::new(
-            std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into()),
-        );
-        let script = repository.join("tests/python/check_parquet.py");
-        assert!(
-            command
-                .arg(script)
-                .args(arguments)
-                .current_dir(folder.path())
-                .status()
-                .unwrap()
-                .success()
-        );
+    let folder = tempfile::tempdir().unwrap();
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let python = |action: &str| {
+        let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
+        let mut command = std::process::Command::new(python);
+        command.arg(repository.join("tests/python/check_parquet.py"));
+        command.arg(action).current_dir(folder.path());
+        assert!(command.status().unwrap().success());
     };
-    python(&[Path::new("write")]);
+    python("write");
+    let damaged = folder.path().join("damaged");
+    assert_fails(Sample::take(&damaged, &Hints::default()), "checksum");
+    fs::remove_file(damaged).unwrap();
     let mut read = serde_json::Map::new();
     let places = [
         folder.path().to_owned(),
@@ -146,10 +143,7 @@ fn cells_are_what_pyarrow_reads() {
         }
     }
     assert!(read.len() > 16);
-    fs::write(
-        folder.path().join("read.json"),
-        serde_json::to_vec(&read).unwrap(),
-    )
-    .unwrap();
-    python(&[Path::new("compare")]);
+    let json = serde_json::to_vec(&read).unwrap();
+    fs::write(folder.path().join("read.json"), json).unwrap();
+    python("compare");
 }

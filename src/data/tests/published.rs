@@ -21,7 +21,8 @@ fn the_census_is_read_as_published() {
     ] {
         let batch = read_all(&dataset, &survey, split).unwrap();
         assert_eq!((batch.rows, batch.labels.iter().sum::<f32>()), (rows, rich));
-        let mut streamed = stream(&job, &survey, &data_root.join(file), true, rows).unwrap();
+        let mut streamed =
+            stream(&job, &survey, &data_root.join(file), Purpose::Score, rows).unwrap();
         assert!(streamed.next().unwrap().unwrap() == batch && streamed.next().is_none());
     }
 }

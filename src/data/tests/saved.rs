@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::data::dataset::Budget;
+use crate::data::format::text_key;
 use crate::job::{DatePart, DecimalMark};
 
 const CLEAN: &str = "x,city,y\n1234.5,Oslo,no\n-2.5,Zürich,yes\n,,yes\n";
@@ -18,7 +18,7 @@ fn zstd(text: &str) -> Vec<u8> {
 
 #[test]
 fn every_way_of_saving_gives_the_clean_rows() {
-    let clean = Fixture::new(&[]).file("train", CLEAN).rows();
+    let clean = one_file(CLEAN).rows();
     assert_eq!(dense(&clean, 0), [1234.5, -2.5, 0.0]);
     assert_eq!(ids(&clean, 1), [Some(1), Some(2), None]);
     let european = CLEAN.replace(',', ";").replace('.', ",");
@@ -37,17 +37,13 @@ fn every_way_of_saving_gives_the_clean_rows() {
             .into(),
         format!("Sales by city,,\nExported 1 May, by Ann\n\n{CLEAN}").into(),
         CLEAN.replace("x,city,y", "X, City ,Y").into(),
-        CLEAN.replace(",,", "NA,?,").into(),
+        CLEAN.replace(",,", "NA,,").into(),
         [zstd(&CLEAN[..12]), zstd(&CLEAN[12..])].concat(),
         JSON.into(),
         zstd(JSON),
     ];
     for (index, bytes) in variants.iter().enumerate() {
-        assert_eq!(
-            Fixture::new(&[]).file("train", bytes).rows(),
-            clean,
-            "variant {index}"
-        );
+        assert_eq!(one_file(bytes).rows(), clean, "variant {index}");
     }
 }
 
@@ -72,19 +68,23 @@ fn what_is_ambiguous_or_broken_names_its_cause() {
             b"{\"x\": 1, \"y\": 0}\n{\"x\": 1,\n",
             "line 2: it is not one JSON object",
         ),
+        (
+            b"{\"x\": 1, \"y\": 0}\n{\"x\": {\"value\": 1}, \"y\": 1}\n",
+            "line 2: column 1 (x): \"{}\" is not a number",
+        ),
         (b"[\n {\"x\": 1}]", "one JSON list"),
         (&packed[..packed.len() - 6], "cut short"),
         (deep.as_bytes(), "recursion limit"),
         (wide.as_bytes(), "more than 100000 fields"),
     ];
     for (bytes, expected) in cases {
-        assert_fails(Fixture::new(&[]).file("train", bytes).survey(), expected);
+        assert_fails(one_file(bytes).survey(), expected);
     }
 }
 
 #[test]
 fn new_rows_may_spell_known_values_another_way() {
-    let fixture = Fixture::new(&[]).file("train", "x,city,y\n1,Oslo,0\n2,7,1\n");
+    let fixture = one_file("x,city,y\n1,Oslo,0\n2,7,1\n");
     let new = fixture
         .stream("x,city,y\n1,OSLO,1.0\n1,7.0,0.\n1,Bern,0\n", true)
         .unwrap();
@@ -95,12 +95,12 @@ fn new_rows_may_spell_known_values_another_way() {
 #[test]
 fn a_stated_decimal_mark_settles_thousands() {
     let read = |decimal, text: &str| {
-        let notation = Notation {
+        let number_format = NumberFormat {
             decimal,
             is_certain: true,
             units: vec!["$".into()],
         };
-        notation.read(text.as_bytes()).ok()
+        number_format.read(text.as_bytes()).ok()
     };
     assert_eq!(read(DecimalMark::Point, "-$1,234"), Some(-1234.0));
     assert_eq!(read(DecimalMark::Comma, "1,234 $"), Some(1.234));
@@ -128,7 +128,7 @@ fn dates_give_the_parts_that_a_calendar_does() {
             DatePart::Weekday,
             DatePart::Hour,
         ];
-        all.map(|part| read_date(text, format, part))
+        all.map(|part| Some(date_part(read_clock(text, format)?.0, part)))
     };
     // date -ud 2024-02-29 '+%s %A' prints 1709164800 Thursday.
     let expected = [1_709_164_800.0 / 86_400.0 + 0.75, 2.0, 3.0, 18.0].map(Some);
@@ -160,10 +160,8 @@ proptest! {
         let sets = ["features.city.type=hashed", "data.max_bad_rows=999", "data.comment=#"];
         let fixture = Fixture::new(&sets).file("train", text);
         let survey = fixture.survey().unwrap();
-        let budget = Budget { cache: 0, scratch: 0, hash: 0 };
-        let dataset = Dataset::open_within(&fixture.job, &survey, fixture.root(), budget).unwrap();
-        let read = read_all(&dataset, &survey, Split::Train).unwrap();
-        let keys = rows.iter().map(|(city, _)| Some(hashing::text_key(city.as_bytes())));
+        let read = fixture.read(&survey, ReadBudget { hash: 0, ..IN_PLACE }).unwrap();
+        let keys = rows.iter().map(|(city, _)| Some(text_key(city.as_bytes())));
         prop_assert_eq!(ids(&read, 1), keys.collect::<Vec<_>>());
     }
 }

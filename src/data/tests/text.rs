@@ -3,12 +3,13 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::data::format::text_key;
 
 const CLEAN: &str = "x,city,y\n1,Oslo,no\n2.5,Zürich,yes\n-3,Oslo,yes\n";
 
 #[test]
 fn untidy_files_give_the_clean_rows() {
-    let clean = Fixture::new(&[]).file("train", CLEAN).rows();
+    let clean = one_file(CLEAN).rows();
     assert_eq!(dense(&clean, 0), [1.0, 2.5, -3.0]);
     assert_eq!(ids(&clean, 1), [Some(1), Some(2), Some(1)]);
     assert_eq!(clean.labels, [0.0, 1.0, 1.0]);
@@ -22,7 +23,6 @@ fn untidy_files_give_the_clean_rows() {
                 .flat_map(u16::to_be_bytes)
                 .collect::<Vec<_>>(),
         ),
-        CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         [gzip(&CLEAN[..12]), gzip(&CLEAN[12..])].concat(),
         CLEAN.replace('\n', "\r\n").into(),
         CLEAN.replace('\n', "\r").into(),
@@ -34,11 +34,7 @@ fn untidy_files_give_the_clean_rows() {
             .into(),
     ];
     for (index, bytes) in variants.iter().enumerate() {
-        assert_eq!(
-            Fixture::new(&[]).file("train", bytes).rows(),
-            clean,
-            "variant {index}"
-        );
+        assert_eq!(one_file(bytes).rows(), clean, "variant {index}");
     }
 }
 
@@ -56,7 +52,7 @@ fn a_folder_may_mix_formats_and_column_orders() {
         .file("train/_SUCCESS", "done")
         .file("train/_temporary/part-9.csv", "junk")
         .file("train/.part-0.csv.crc", [0, 1, 2]);
-    let clean = Fixture::new(&[]).file("train", CLEAN).rows();
+    let clean = one_file(CLEAN).rows();
     assert_eq!(folder.rows(), clean);
     assert_eq!(folder.paths(&["train/**/*"], &[]).rows(), clean);
 }
@@ -83,7 +79,7 @@ fn named_columns_need_no_header_but_allow_one() {
 fn a_bad_row_gives_its_line_column_and_value() {
     for ending in ["\n", "\r\n"] {
         let text = "x,city,y\n\n1,\"two\nlines\",no\n\nabc,Oslo,yes\n".replace('\n', ending);
-        let survey = Fixture::new(&[]).file("train", text).survey();
+        let survey = one_file(text).survey();
         assert_fails(
             survey,
             "train, line 6: column 1 (x): \"abc\" is not a number",
@@ -95,7 +91,7 @@ fn a_bad_row_gives_its_line_column_and_value() {
 fn what_cannot_be_read_names_its_cause() {
     let cut = gzip(CLEAN);
     let cases: &[(&[u8], &str)] = &[
-        (b"x,city,y\ninf,a,no\n", "data.missing"),
+        (b"x,city,y\nmany,a,no\n", "data.missing"),
         (b"x,city,y\n1e39,a,no\n", "too large"),
         (b"x,city,y\n1,a,\n", "needs its label"),
         (b"x,city,y\n1,a,b,no\n", "4 fields where 3 belong"),
@@ -114,19 +110,19 @@ fn what_cannot_be_read_names_its_cause() {
         (b"x:city:y\n1:a:no\n", "set data.delimiter"),
         (b"1,a,no\n", "name its columns in data.columns"),
         (b"x,cty,y\n", "did you mean \"cty\"?"),
-        (b"x,city,x,y\n", "two columns are named \"x\""),
         (b"x,city,y\n", "no rows"),
         (
             b"x,city,y\n1,a,no\n",
             "every training row has the label \"no\"",
         ),
-        (b"x,city,y\n1,a,1\n1,a,1.0\n", "written in two ways"),
+        (b"x,city,y\n1,a,1\n1,a,01\n", "written in two ways"),
         (b"PK\x03\x04", "zip archive"),
         (b"\0\0\x08\x03", "not text"),
+        (b"x\0,\0y\0", "utf-16le"),
         (&cut[..cut.len() - 6], "cut short"),
     ];
     for (bytes, expected) in cases {
-        assert_fails(Fixture::new(&[]).file("train", bytes).survey(), expected);
+        assert_fails(one_file(bytes).survey(), expected);
     }
 }
 
@@ -143,7 +139,7 @@ fn bad_rows_are_counted_over_all_files() {
     assert_eq!(ids(&fixture.rows(), 1), [Some(1), Some(2)]);
     let new = "x,city,y\n!,a,no\n3,a,no\n";
     assert_eq!(fixture.stream(new, true).unwrap()[0].rows, 1);
-    assert_fails(fixture.stream(new, false), "predict skips none");
+    assert_fails(fixture.stream(new, false), "--max_bad_rows");
 }
 
 proptest! {
@@ -162,7 +158,7 @@ proptest! {
             writer.write_record([city, &row.to_string(), &(row % 2).to_string()]).unwrap();
         }
         let fixture = Fixture::new(&["features.city.type=hashed"]).file("train", writer.into_inner().unwrap());
-        let keys = cities.iter().map(|city| Some(hashing::text_key(city.as_bytes())));
+        let keys = cities.iter().map(|city| Some(text_key(city.as_bytes())));
         prop_assert_eq!(ids(&fixture.rows(), 1), keys.collect::<Vec<_>>());
     }
 

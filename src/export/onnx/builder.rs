@@ -1,12 +1,12 @@
 //! Writes an ONNX graph one operation at a time.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::Pod;
 
-use super::files::{Draft, Streamed};
-use super::proto::{self, Attribute, AttributeType, DataType};
+use super::files::{OnnxModel, TableTensor};
+use super::proto::{self, AttributeProto, AttributeType, DataType};
 
 const IR_VERSION: i64 = 8;
 const ML: &str = "ai.onnx.ml";
@@ -40,7 +40,7 @@ impl Element for u64 {
     const TYPE: DataType = DataType::Uint64;
 }
 
-pub enum Setting {
+pub enum Attribute {
     Int(i64),
     Text(&'static str),
     Ints(Vec<i64>),
@@ -50,11 +50,11 @@ pub enum Setting {
 /// Its methods take `&self`, so that a formula can be one nested expression.
 #[derive(Default)]
 pub struct Builder {
-    graph: RefCell<proto::Graph>,
+    graph: RefCell<proto::GraphProto>,
     /// By value.
     names: RefCell<Vec<String>>,
     taken: RefCell<BTreeSet<String>>,
-    streamed: RefCell<Vec<(Streamed, Value)>>,
+    streamed: RefCell<Vec<(TableTensor, Value)>>,
 }
 
 impl Builder {
@@ -77,10 +77,6 @@ impl Builder {
             .push(declare(name, kind, shape));
     }
 
-    pub fn has_name(&self, name: &str) -> bool {
-        self.taken.borrow().contains(name)
-    }
-
     pub fn op(&self, op: &str, inputs: &[Value]) -> Value {
         self.op_with(op, inputs, [])
     }
@@ -89,15 +85,15 @@ impl Builder {
         &self,
         op: &str,
         inputs: &[Value],
-        settings: [(&str, Setting); N],
+        attributes: [(&str, Attribute); N],
     ) -> Value {
         let (value, name) = self.new_value(&self.numbered(op));
-        self.push(op, inputs, name, settings.map(attribute).into());
+        self.push(op, inputs, name, attributes.map(attribute).into());
         value
     }
 
     pub fn weights<T: Element>(&self, name: &str, shape: &[usize], values: &[T]) -> Value {
-        let tensor = proto::Tensor {
+        let tensor = proto::TensorProto {
             data_type: T::TYPE.into(),
             raw_data: bytemuck::cast_slice(values).to_vec(),
             ..Default::default()
@@ -111,20 +107,17 @@ impl Builder {
         name: &str,
         kind: DataType,
         shape: &[usize],
-        source: Streamed,
+        source: TableTensor,
     ) -> Value {
         let mut streamed = self.streamed.borrow_mut();
         if let Some(&(_, value)) = streamed.iter().find(|(known, _)| *known == source) {
             return value;
         }
-        let value = self.initializer(
-            name,
-            shape,
-            proto::Tensor {
-                data_type: kind.into(),
-                ..Default::default()
-            },
-        );
+        let tensor = proto::TensorProto {
+            data_type: kind.into(),
+            ..Default::default()
+        };
+        let value = self.initializer(name, shape, tensor);
         streamed.push((source, value));
         value
     }
@@ -138,7 +131,7 @@ impl Builder {
     }
 
     pub fn texts(&self, texts: &[String]) -> Value {
-        let tensor = proto::Tensor {
+        let tensor = proto::TensorProto {
             data_type: DataType::String.into(),
             string_data: texts.to_vec(),
             ..Default::default()
@@ -147,16 +140,47 @@ impl Builder {
     }
 
     /// An operation on two tensors, the second a single number.
-    pub fn by<T: Element>(&self, op: &str, value: Value, operand: T) -> Value {
+    pub fn op_scalar<T: Element>(&self, op: &str, value: Value, operand: T) -> Value {
         self.op(op, &[value, self.scalar(operand)])
     }
 
     pub fn cast(&self, value: Value, to: DataType) -> Value {
-        self.op_with("Cast", &[value], [("to", Setting::Int(to as i64))])
+        self.op_with("Cast", &[value], [("to", Attribute::Int(to as i64))])
     }
 
     pub fn concat(&self, values: &[Value], axis: i64) -> Value {
-        self.op_with("Concat", values, [("axis", Setting::Int(axis))])
+        self.op_with("Concat", values, [("axis", Attribute::Int(axis))])
+    }
+
+    pub fn sum(&self, value: Value, axis: usize) -> Value {
+        let inputs = [value, self.list(&[axis as i64])];
+        self.op_with("ReduceSum", &inputs, [("keepdims", Attribute::Int(0))])
+    }
+
+    pub fn sum_of_last(&self, value: Value) -> Value {
+        let inputs = [value, self.list(&[-1i64])];
+        self.op_with("ReduceSum", &inputs, [("keepdims", Attribute::Int(0))])
+    }
+
+    /// The part of an axis from `start` to `end`, where a negative place counts from its end.
+    pub fn slice(&self, value: Value, axis: usize, start: i64, end: i64) -> Value {
+        let [start, end, axis] = [start, end, axis as i64].map(|at| self.list(&[at]));
+        self.op("Slice", &[value, start, end, axis])
+    }
+
+    /// Each row of a matrix in descending order.
+    pub fn sorted(&self, matrix: Value) -> Value {
+        let width = self.op_with("Shape", &[matrix], [("start", Attribute::Int(1))]);
+        let sorted = self.op("TopK", &[matrix, width]);
+        let (_, places) = self.new_value(&self.numbered("places"));
+        let mut graph = self.graph.borrow_mut();
+        graph
+            .node
+            .last_mut()
+            .expect("it was just added")
+            .output
+            .push(places);
+        sorted
     }
 
     /// Adds a last axis of length 1.
@@ -174,40 +198,53 @@ impl Builder {
     }
 
     /// The place of each value among `keys`, or else `absent`. Both are texts, or both integers.
-    pub fn find(&self, value: Value, keys: Setting, absent: i64) -> Value {
+    pub fn find(&self, value: Value, keys: Attribute, absent: i64) -> Value {
         let (name, count) = match &keys {
-            Setting::Texts(keys) => ("keys_strings", keys.len()),
-            Setting::Ints(keys) => ("keys_int64s", keys.len()),
-            Setting::Int(_) | Setting::Text(_) => unreachable!("keys are a list"),
+            Attribute::Texts(keys) => ("keys_strings", keys.len()),
+            Attribute::Ints(keys) => ("keys_int64s", keys.len()),
+            Attribute::Int(_) | Attribute::Text(_) => unreachable!("keys are a list"),
         };
-        let places = Setting::Ints((0..count as i64).collect());
-        let settings = [
+        let places = Attribute::Ints((0..count as i64).collect());
+        let attributes = [
             (name, keys),
             ("values_int64s", places),
-            ("default_int64", Setting::Int(absent)),
+            ("default_int64", Attribute::Int(absent)),
         ];
-        self.op_with("LabelEncoder", &[value], settings)
+        self.op_with("LabelEncoder", &[value], attributes)
     }
 
-    pub fn finish(self, metadata: Vec<(String, String)>) -> Draft {
+    /// The entry of each text in the table, or else `absent`.
+    pub fn look_up(&self, texts: Value, mut table: BTreeMap<String, i64>, absent: i64) -> Value {
+        // The operator needs a key.
+        table.entry(String::new()).or_insert(absent);
+        let (keys, entries) = table.into_iter().unzip();
+        let attributes = [
+            ("keys_strings", Attribute::Texts(keys)),
+            ("values_int64s", Attribute::Ints(entries)),
+            ("default_int64", Attribute::Int(absent)),
+        ];
+        self.op_with("LabelEncoder", &[texts], attributes)
+    }
+
+    pub fn finish(self, metadata: Vec<(String, String)>) -> OnnxModel {
         let mut graph = self.graph.into_inner();
         graph.name = env!("CARGO_PKG_NAME").into();
         prune(&mut graph);
         let used = OPERATOR_SETS
             .into_iter()
             .filter(|(domain, _)| graph.node.iter().any(|node| node.domain == *domain));
-        let operator_set = |(domain, version): (&str, _)| proto::OperatorSet {
+        let operator_set = |(domain, version): (&str, _)| proto::OperatorSetIdProto {
             domain: domain.into(),
             version,
         };
-        let model = proto::Model {
+        let model = proto::ModelProto {
             ir_version: IR_VERSION,
             producer_name: env!("CARGO_PKG_NAME").into(),
             producer_version: env!("CARGO_PKG_VERSION").into(),
             opset_import: used.map(operator_set).collect(),
             metadata_props: metadata
                 .into_iter()
-                .map(|(key, value)| proto::Property { key, value })
+                .map(|(key, value)| proto::StringStringEntryProto { key, value })
                 .collect(),
             graph: Some(graph),
         };
@@ -217,7 +254,7 @@ impl Builder {
             .into_inner()
             .into_iter()
             .map(|(source, value)| (names[value.0].clone(), source));
-        Draft {
+        OnnxModel {
             model,
             streamed: streamed.collect(),
         }
@@ -238,25 +275,28 @@ impl Builder {
         (Value(names.len() - 1), name)
     }
 
-    fn initializer(&self, name: &str, shape: &[usize], tensor: proto::Tensor) -> Value {
+    fn initializer(&self, name: &str, shape: &[usize], tensor: proto::TensorProto) -> Value {
         let (value, name) = self.new_value(name);
         let dims = shape.iter().map(|&size| size as i64).collect();
-        self.graph.borrow_mut().initializer.push(proto::Tensor {
-            name,
-            dims,
-            ..tensor
-        });
+        self.graph
+            .borrow_mut()
+            .initializer
+            .push(proto::TensorProto {
+                name,
+                dims,
+                ..tensor
+            });
         value
     }
 
-    fn push(&self, op: &str, inputs: &[Value], output: String, attribute: Vec<Attribute>) {
+    fn push(&self, op: &str, inputs: &[Value], output: String, attribute: Vec<AttributeProto>) {
         let domain = match op {
             "LabelEncoder" => ML,
             "MurmurHash3" | "Tokenizer" => MICROSOFT,
             _ => "",
         };
         let names = self.names.borrow();
-        self.graph.borrow_mut().node.push(proto::Node {
+        self.graph.borrow_mut().node.push(proto::NodeProto {
             input: inputs.iter().map(|input| names[input.0].clone()).collect(),
             output: vec![output],
             op_type: op.into(),
@@ -267,12 +307,8 @@ impl Builder {
 }
 
 /// Drops what leads to no output, such as a feature that no layer reads.
-fn prune(graph: &mut proto::Graph) {
-    let mut needed: BTreeSet<String> = graph
-        .output
-        .iter()
-        .map(|output| output.name.clone())
-        .collect();
+fn prune(graph: &mut proto::GraphProto) {
+    let mut needed = BTreeSet::from_iter(graph.output.iter().map(|output| output.name.clone()));
     for node in graph.node.iter().rev() {
         if needed.contains(&node.output[0]) {
             needed.extend(node.input.iter().cloned());
@@ -284,33 +320,33 @@ fn prune(graph: &mut proto::Graph) {
         .retain(|tensor| needed.contains(&tensor.name));
 }
 
-fn attribute((name, setting): (&str, Setting)) -> Attribute {
-    let of = |kind: AttributeType| Attribute {
+fn attribute((name, value): (&str, Attribute)) -> AttributeProto {
+    let of = |kind: AttributeType| AttributeProto {
         name: name.into(),
         kind: kind.into(),
         ..Default::default()
     };
-    match setting {
-        Setting::Int(int) => Attribute {
+    match value {
+        Attribute::Int(int) => AttributeProto {
             i: Some(int),
             ..of(AttributeType::Int)
         },
-        Setting::Text(text) => Attribute {
+        Attribute::Text(text) => AttributeProto {
             s: Some(text.into()),
             ..of(AttributeType::String)
         },
-        Setting::Ints(ints) => Attribute {
+        Attribute::Ints(ints) => AttributeProto {
             ints,
             ..of(AttributeType::Ints)
         },
-        Setting::Texts(strings) => Attribute {
+        Attribute::Texts(strings) => AttributeProto {
             strings,
             ..of(AttributeType::Strings)
         },
     }
 }
 
-fn declare(name: String, kind: DataType, shape: &[usize]) -> proto::ValueInfo {
+fn declare(name: String, kind: DataType, shape: &[usize]) -> proto::ValueInfoProto {
     let rows = proto::Dimension {
         dim_value: None,
         dim_param: Some("rows".into()),
@@ -322,10 +358,10 @@ fn declare(name: String, kind: DataType, shape: &[usize]) -> proto::ValueInfo {
     let dim = [rows].into_iter().chain(shape.iter().map(fixed)).collect();
     let tensor_type = Some(proto::TensorType {
         elem_type: kind.into(),
-        shape: Some(proto::Shape { dim }),
+        shape: Some(proto::TensorShapeProto { dim }),
     });
-    proto::ValueInfo {
+    proto::ValueInfoProto {
         name,
-        kind: Some(proto::Type { tensor_type }),
+        kind: Some(proto::TypeProto { tensor_type }),
     }
 }

@@ -1,15 +1,16 @@
 //! The graph's inputs, one for each raw column, and how their cells are read.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
-use super::builder::{ANY_LENGTH, Builder, Setting, Value};
+use super::builder::{ANY_LENGTH, Attribute, Builder, Value};
 use super::proto::DataType;
-use crate::data::{Encoding, Recipe};
+use super::text;
+use crate::data::{Encoding, FeatureEncoding, missing_numbers, missing_words, widen};
+use crate::job::DataSpec;
 
 /// The id of a missing value.
 pub const NO_ID: i64 = -1;
-/// From the first to the last character that is not ASCII white space.
-const TRIMMED: &str = r"(?s)\S(.*\S)?";
 
 /// What a feature takes a column for. If features disagree, the input is of the last such kind.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +19,7 @@ enum Kind {
     Number,
     Text,
     Pixels,
+    DeepPixels,
     Voxels,
 }
 
@@ -28,20 +30,20 @@ const LIST: &[usize] = &[ANY_LENGTH];
 enum Cells {
     Id(Value),
     Number(Value),
-    Text { trimmed: Value, missing: Value },
+    Text { keys: Value },
     Pixels(Value),
 }
 
 pub struct Columns<'a> {
     onnx: &'a Builder,
     cells: BTreeMap<&'a str, Cells>,
-    missing: &'a [String],
+    pub data: &'a DataSpec,
     /// A list of one number: the rows in the batch.
     pub rows: Value,
 }
 
 /// Each with the shape of one row.
-fn columns_of(feature: &Recipe) -> Vec<(&str, Kind, Vec<usize>)> {
+fn columns_of(feature: &FeatureEncoding) -> Vec<(&str, Kind, Vec<usize>)> {
     let each = if feature.list { LIST } else { &[] };
     let (column, kind, shape) = match &feature.encoding {
         Encoding::Numeric { columns, .. } => {
@@ -58,16 +60,22 @@ fn columns_of(feature: &Recipe) -> Vec<(&str, Kind, Vec<usize>)> {
             ..
         } => (
             column,
-            if *divisor == 1.0 {
-                Kind::Voxels
-            } else {
-                Kind::Pixels
+            match divisor {
+                255.0 => Kind::Pixels,
+                65535.0 => Kind::DeepPixels,
+                _ => Kind::Voxels,
             },
             shape.clone(),
         ),
-        Encoding::Bucketized { column, .. } => (column, Kind::Number, Vec::new()),
+        Encoding::Bucketized { column, .. } | Encoding::Piecewise { column, .. } => {
+            (column, Kind::Number, Vec::new())
+        }
+        Encoding::Text { column } => (column, Kind::Text, Vec::new()),
         Encoding::Vocabulary { column, .. } | Encoding::Hashed { column, .. } => {
             (column, Kind::Text, each.into())
+        }
+        Encoding::Identity { column, .. } if feature.date.is_some() => {
+            (column, Kind::Number, each.into())
         }
         Encoding::Identity { column, .. } => (column, Kind::Id, each.into()),
         Encoding::Crossed { .. } => return Vec::new(),
@@ -84,7 +92,7 @@ fn columns_of(feature: &Recipe) -> Vec<(&str, Kind, Vec<usize>)> {
 
 impl<'a> Columns<'a> {
     /// Declares the inputs, in the order of their first use. There must be a feature.
-    pub fn new(onnx: &'a Builder, features: &'a [Recipe], missing: &'a [String]) -> Self {
+    pub fn new(onnx: &'a Builder, features: &'a [FeatureEncoding], data: &'a DataSpec) -> Self {
         let (mut order, mut kinds) = (Vec::new(), BTreeMap::new());
         for (column, kind, shape) in features.iter().flat_map(columns_of) {
             let widest = kinds.entry(column).or_insert_with(|| {
@@ -99,6 +107,7 @@ impl<'a> Columns<'a> {
                 Kind::Number => DataType::Double,
                 Kind::Text => DataType::String,
                 Kind::Pixels => DataType::Uint8,
+                Kind::DeepPixels => DataType::Uint16,
                 Kind::Voxels => DataType::Float,
             };
             onnx.input(column, element, shape)
@@ -108,16 +117,21 @@ impl<'a> Columns<'a> {
             let cells = match kinds[column] {
                 Kind::Id => Cells::Id(input),
                 Kind::Number => Cells::Number(input),
-                Kind::Text => read_text(onnx, input, missing),
-                Kind::Pixels | Kind::Voxels => Cells::Pixels(input),
+                Kind::Text if data.reads_as_text() => Cells::Text {
+                    keys: text::trimmed(onnx, input),
+                },
+                Kind::Text => Cells::Text {
+                    keys: text::keys(onnx, text::trimmed(onnx, input)),
+                },
+                Kind::Pixels | Kind::DeepPixels | Kind::Voxels => Cells::Pixels(input),
             };
             (column, cells)
         };
         Self {
             onnx,
             cells: order.iter().zip(&inputs).map(read).collect(),
-            missing,
-            rows: onnx.op_with("Shape", &inputs[..1], [("end", Setting::Int(1))]),
+            data,
+            rows: onnx.op_with("Shape", &inputs[..1], [("end", Attribute::Int(1))]),
         }
     }
 
@@ -128,106 +142,77 @@ impl<'a> Columns<'a> {
         pixels
     }
 
-    /// The trimmed texts, and which of them are missing.
-    pub fn text(&self, column: &str) -> (Value, Value) {
-        let Cells::Text { trimmed, missing } = self.cells[column] else {
+    /// The categories' keys, and which of them are missing.
+    pub fn keys(&self, column: &str) -> (Value, Value) {
+        let Cells::Text { keys } = self.cells[column] else {
             unreachable!("a column that any feature reads as text is text")
         };
-        (trimmed, missing)
+        let words = missing_words(self.data, column, true);
+        (keys, text::is_among(self.onnx, keys, &words))
     }
 
-    /// Doubles, with NaN for a missing one.
+    /// Doubles, with NaN for a missing one, which an infinity is too.
+    pub fn finite(&self, column: &str) -> Value {
+        let onnx = self.onnx;
+        let numbers = match self.cells[column] {
+            Cells::Text { keys } => self.parse(column, keys, "NaN", DataType::Double),
+            Cells::Number(numbers) => numbers,
+            Cells::Id(_) | Cells::Pixels(_) => unreachable!("a column of numbers is declared so"),
+        };
+        let is_finite = onnx.op_scalar("Less", onnx.op("Abs", &[numbers]), f64::INFINITY);
+        onnx.op("Where", &[is_finite, numbers, onnx.scalar(f64::NAN)])
+    }
+
+    /// The same, with NaN also for a number such as -999 that is listed as missing.
     pub fn number(&self, column: &str) -> Value {
         let onnx = self.onnx;
-        match self.cells[column] {
-            Cells::Text { trimmed, missing } => {
-                self.parse(trimmed, missing, "NaN", DataType::Double)
-            }
-            Cells::Number(numbers) => {
-                // Such as "-999" in `data.missing`.
-                let marks = self
-                    .missing
-                    .iter()
-                    .filter_map(|text| text.parse::<f64>().ok());
-                marks
-                    .filter(|mark| mark.is_finite())
-                    .fold(numbers, |numbers, mark| {
-                        onnx.op(
-                            "Where",
-                            &[
-                                onnx.by("Equal", numbers, mark),
-                                onnx.scalar(f64::NAN),
-                                numbers,
-                            ],
-                        )
-                    })
-            }
-            Cells::Id(_) | Cells::Pixels(_) => unreachable!("a column of numbers is declared so"),
-        }
+        // A caller may have widened a 32-bit float, which does not give the double of its digits.
+        let listed = missing_numbers(self.data, column);
+        let widened = listed.iter().map(|&mark| (mark, f64::from(mark as f32)));
+        let widened =
+            widened.filter(|&(mark, single)| single != mark && widen(single as f32) == mark);
+        let marks = listed
+            .iter()
+            .copied()
+            .chain(widened.map(|(_, single)| single));
+        marks.fold(self.finite(column), |numbers, mark| {
+            let is_mark = onnx.op_scalar("Equal", numbers, mark);
+            onnx.op("Where", &[is_mark, onnx.scalar(f64::NAN), numbers])
+        })
     }
 
     /// Integers, with [`NO_ID`] for a missing one.
     pub fn id(&self, column: &str) -> Value {
         let onnx = self.onnx;
         match self.cells[column] {
-            Cells::Text { trimmed, missing } => self.parse(trimmed, missing, "-1", DataType::Int64),
-            Cells::Id(ids) => {
-                let marks = self
-                    .missing
-                    .iter()
-                    .filter_map(|text| text.parse::<i64>().ok());
-                marks.fold(ids, |ids, mark| {
-                    without(onnx, ids, onnx.by("Equal", ids, mark))
-                })
-            }
-            Cells::Number(_) | Cells::Pixels(_) => {
-                let numbers = self.number(column);
-                without(
-                    onnx,
-                    onnx.cast(numbers, DataType::Int64),
-                    onnx.op("IsNaN", &[numbers]),
-                )
-            }
+            Cells::Text { keys } => self.parse(column, keys, "-1", DataType::Int64),
+            Cells::Id(ids) => self.missing_as::<i64>(column).fold(ids, |ids, mark| {
+                without(onnx, ids, onnx.op_scalar("Equal", ids, mark))
+            }),
+            Cells::Number(_) | Cells::Pixels(_) => whole(onnx, self.number(column)),
         }
     }
 
-    fn parse(&self, texts: Value, missing: Value, stand_in: &str, to: DataType) -> Value {
-        let stand_in = self.onnx.texts(&[stand_in.into()]);
-        self.onnx
-            .cast(self.onnx.op("Where", &[missing, stand_in, texts]), to)
+    fn missing_as<T: FromStr>(&self, column: &str) -> impl Iterator<Item = T> {
+        let words = missing_words(self.data, column, false).into_iter();
+        words.filter_map(|text| text.parse().ok())
     }
+
+    fn parse(&self, column: &str, texts: Value, stand_in: &str, to: DataType) -> Value {
+        let onnx = self.onnx;
+        let missing = text::is_among(onnx, texts, &missing_words(self.data, column, false));
+        let stand_in = onnx.texts(&[stand_in.into()]);
+        onnx.cast(onnx.op("Where", &[missing, stand_in, texts]), to)
+    }
+}
+
+/// Doubles as ids, with [`NO_ID`] for NaN.
+pub fn whole(onnx: &Builder, numbers: Value) -> Value {
+    let ids = onnx.cast(numbers, DataType::Int64);
+    without(onnx, ids, onnx.op("IsNaN", &[numbers]))
 }
 
 /// `ids`, but [`NO_ID`] where `missing` is true.
 pub fn without(onnx: &Builder, ids: Value, missing: Value) -> Value {
     onnx.op("Where", &[missing, onnx.scalar(NO_ID), ids])
-}
-
-fn read_text(onnx: &Builder, input: Value, missing: &[String]) -> Cells {
-    // An extra row with a token keeps the tokenizer's output one wide when all others are blank.
-    let padded = onnx.concat(
-        &[onnx.reshape_rows(input, &[]), onnx.texts(&["x".into()])],
-        0,
-    );
-    let settings = [
-        ("tokenexp", Setting::Text(TRIMMED)),
-        ("pad_value", Setting::Text("")),
-        ("mincharnum", Setting::Int(1)),
-        ("mark", Setting::Int(0)),
-    ];
-    let tokens = onnx.reshape_rows(onnx.op_with("Tokenizer", &[padded], settings), &[]);
-    let trimmed = onnx.op("Slice", &[tokens, onnx.list(&[0i64]), onnx.list(&[-1i64])]);
-    let trimmed = onnx.op_with(
-        "Reshape",
-        &[trimmed, onnx.op("Shape", &[input])],
-        [("allowzero", Setting::Int(1))],
-    );
-    let mut spellings = [missing, &[String::new()]].concat();
-    spellings.sort();
-    spellings.dedup();
-    let place = onnx.find(trimmed, Setting::Texts(spellings), -1);
-    Cells::Text {
-        trimmed,
-        missing: onnx.by("GreaterOrEqual", place, 0i64),
-    }
 }

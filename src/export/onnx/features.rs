@@ -2,23 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use super::builder::{Builder, Setting, Value};
-use super::columns::{Columns, NO_ID, without};
+use super::builder::{Builder, Value};
+use super::columns::{Columns, NO_ID, whole, without};
+use super::dates::date_part;
+use super::hashing::{cross_key, text_ids, text_key};
 use super::proto::DataType;
-use crate::data::{CROSS_LANES, Encoding, Recipe, ScaledColumn};
+use super::text::vocabulary_ids;
+use crate::data::{Encoding, FeatureEncoding, Pieces, Ramp, ScaledColumn, twin_of};
 
 #[derive(Clone, Copy)]
 pub enum Encoded {
     Floats(Value),
-    Ids(Bag),
+    Ids(PaddedIds),
 }
 
 /// A categorical feature. Each tensor is [rows, n], where n is 1 unless the feature is a list.
 #[derive(Clone, Copy)]
-pub struct Bag {
+pub struct PaddedIds {
     /// Integers. 0 where there is none.
     pub ids: Value,
-
     /// Floats: each id's weight, and 0 where there is none.
     pub weights: Value,
 }
@@ -31,41 +33,38 @@ impl Encoded {
         }
     }
 
-    pub fn bag(self) -> Bag {
+    pub fn ids(self) -> PaddedIds {
         match self {
-            Self::Ids(bag) => bag,
+            Self::Ids(ids) => ids,
             Self::Floats(_) => unreachable!("the model was built on these features"),
         }
     }
 }
 
 /// One for each feature.
-pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Encoded> {
+pub fn encode(onnx: &Builder, columns: &Columns, features: &[FeatureEncoding]) -> Vec<Encoded> {
     let mut encoded: BTreeMap<&str, Value> = BTreeMap::new();
     for feature in features {
+        let number = |column: &str| match feature.date {
+            Some((_, part)) => {
+                let zone = columns.data.timezone.filter(|_| feature.written.has_zones);
+                date_part(onnx, columns.finite(column), part, zone)
+            }
+            None => columns.number(column),
+        };
         let value = match &feature.encoding {
             Encoding::Numeric {
                 columns: scaled,
                 shape,
+                clip,
             } => {
-                let scale = |&ScaledColumn {
-                                 ref column,
-                                 log,
-                                 mean,
-                                 deviation,
-                                 default,
-                             }: &ScaledColumn| {
-                    scale(
-                        onnx,
-                        onnx.unsqueeze(columns.number(column)),
-                        log,
-                        [&[mean], &[deviation], &[default]],
-                    )
+                let scale = |of: &ScaledColumn| {
+                    let numbers = onnx.unsqueeze(number(&of.column));
+                    let scaling: [&[f64]; 3] = [&[of.mean], &[of.deviation], &[of.default]];
+                    scale(onnx, numbers, of.log, scaling, *clip)
                 };
-                onnx.reshape_rows(
-                    onnx.concat(&scaled.iter().map(scale).collect::<Vec<_>>(), 1),
-                    shape,
-                )
+                let parts = Vec::from_iter(scaled.iter().map(scale));
+                onnx.reshape_rows(onnx.concat(&parts, 1), shape)
             }
             Encoding::NumericList {
                 column,
@@ -74,15 +73,38 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                 means,
                 deviations,
                 defaults,
-            } => onnx.reshape_rows(
-                scale(
+                clip,
+            } => {
+                let (numbers, scaling) = (number(column), [&**means, deviations, defaults]);
+                onnx.reshape_rows(scale(onnx, numbers, *log, scaling, *clip), shape)
+            }
+            Encoding::Piecewise {
+                column,
+                range: [least, most],
+                mean,
+                deviation,
+                default,
+                pieces,
+            } => {
+                let numbers = onnx.unsqueeze(number(column));
+                let numbers = default.map_or(numbers, |it| or_default(onnx, numbers, &[it]));
+                let is_missing = onnx.op("IsNaN", &[numbers]);
+                let bounded = onnx.op("Clip", &[numbers, onnx.scalar(*least), onnx.scalar(*most)]);
+                let known = onnx.op("Where", &[is_missing, onnx.scalar(*mean), bounded]);
+                let scaled = scale(
                     onnx,
-                    columns.number(column),
-                    *log,
-                    [means, deviations, defaults],
-                ),
-                shape,
-            ),
+                    known,
+                    false,
+                    [&[*mean], &[*deviation], &[*mean]],
+                    None,
+                );
+                let mark = onnx.cast(is_missing, DataType::Float);
+                onnx.concat(&[scaled, ramps(onnx, scaled, pieces), mark], 1)
+            }
+            Encoding::Text { column } => {
+                let (texts, missing) = columns.keys(column);
+                without(onnx, text_ids(onnx, texts), onnx.unsqueeze(missing))
+            }
             Encoding::Image {
                 column,
                 shape: _,
@@ -90,38 +112,26 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                 mean,
                 deviation,
             } => {
-                let values = onnx.by(
-                    "Div",
-                    onnx.cast(columns.pixels(column), DataType::Float),
-                    *divisor,
-                );
-                onnx.op(
-                    "Div",
-                    &[
-                        onnx.op("Sub", &[values, onnx.list(mean)]),
-                        onnx.list(deviation),
-                    ],
-                )
+                let pixels = onnx.cast(columns.pixels(column), DataType::Float);
+                let values = onnx.op_scalar("Div", pixels, *divisor);
+                let centred = onnx.op("Sub", &[values, onnx.list(mean)]);
+                onnx.op("Div", &[centred, onnx.list(deviation)])
             }
             Encoding::Bucketized {
                 column,
                 boundaries,
                 default,
-            } => bucket(onnx, columns.number(column), boundaries, *default),
+            } => bucket(onnx, number(column), boundaries, *default),
             Encoding::Vocabulary { column, values } => {
-                let (texts, missing) = columns.text(column);
-
-                // The operator needs a key, and the empty text is missing anyway.
-                let keys = if values.is_empty() {
-                    vec![String::new()]
-                } else {
-                    values.clone()
-                };
+                let ((keys, missing), written) = (columns.keys(column), &feature.written.spellings);
                 without(
                     onnx,
-                    onnx.by("Add", onnx.find(texts, Setting::Texts(keys), -1), 1i64),
+                    vocabulary_ids(onnx, keys, columns.data, values, written),
                     missing,
                 )
+            }
+            Encoding::Identity { column, .. } if feature.date.is_some() => {
+                whole(onnx, number(column))
             }
             Encoding::Identity { column, size: None } => columns.id(column),
             Encoding::Identity {
@@ -129,20 +139,19 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
                 size: Some(size),
             } => {
                 let ids = columns.id(column);
-                let too_large = onnx.by("GreaterOrEqual", ids, *size as i64);
-                without(
-                    onnx,
-                    ids,
-                    onnx.op("Or", &[onnx.by("Less", ids, 0i64), too_large]),
-                )
+                let too_large = onnx.op_scalar("GreaterOrEqual", ids, *size as i64);
+                let is_outside = onnx.op("Or", &[onnx.op_scalar("Less", ids, 0i64), too_large]);
+                without(onnx, ids, is_outside)
             }
             Encoding::Hashed { column, size } => {
-                let (texts, missing) = columns.text(column);
+                let (texts, missing) = columns.keys(column);
                 without(onnx, fold(onnx, text_key(onnx, texts), *size), missing)
             }
             Encoding::Crossed { of, size } => {
                 let parts: Vec<_> = of.iter().map(|name| encoded[name.as_str()]).collect();
-                let missing = parts.iter().map(|&part| onnx.by("Equal", part, NO_ID));
+                let missing = parts
+                    .iter()
+                    .map(|&part| onnx.op_scalar("Equal", part, NO_ID));
                 let missing = missing
                     .reduce(|a, b| onnx.op("Or", &[a, b]))
                     .expect("a cross has parts");
@@ -151,35 +160,37 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[Recipe]) -> Vec<Enc
         };
         encoded.insert(&feature.name, value);
     }
-    features
-        .iter()
-        .map(
-            |feature| match (&feature.encoding, encoded[feature.name.as_str()]) {
-                (
-                    Encoding::Numeric { .. }
-                    | Encoding::NumericList { .. }
-                    | Encoding::Image { .. },
-                    floats,
-                ) => Encoded::Floats(floats),
-                (_, ids) => Encoded::Ids(bag(onnx, columns, feature, ids)),
-            },
-        )
-        .collect()
+    let finish = |feature: &FeatureEncoding| {
+        let value = encoded[feature.name.as_str()];
+        match feature.encoding {
+            Encoding::Numeric { .. }
+            | Encoding::NumericList { .. }
+            | Encoding::Piecewise { .. }
+            | Encoding::Image { .. } => Encoded::Floats(value),
+            _ => Encoded::Ids(padded_ids(onnx, columns, feature, value)),
+        }
+    };
+    features.iter().map(finish).collect()
 }
 
-fn bag(onnx: &Builder, columns: &Columns, feature: &Recipe, ids: Value) -> Bag {
+fn padded_ids(
+    onnx: &Builder,
+    columns: &Columns,
+    feature: &FeatureEncoding,
+    ids: Value,
+) -> PaddedIds {
     let ids = if feature.list {
         ids
     } else {
         onnx.unsqueeze(ids)
     };
-    let is_there = onnx.op("Not", &[onnx.by("Equal", ids, NO_ID)]);
+    let is_there = onnx.op("Not", &[onnx.op_scalar("Equal", ids, NO_ID)]);
     let present = onnx.cast(is_there, DataType::Float);
     let given = |column: &String| {
         let weights = onnx.cast(columns.number(column), DataType::Float);
         onnx.op("Where", &[is_there, weights, onnx.scalar(0f32)])
     };
-    Bag {
+    PaddedIds {
         ids: onnx.op("Where", &[is_there, ids, onnx.scalar(0i64)]),
         weights: feature.weights.as_ref().map_or(present, given),
     }
@@ -198,6 +209,7 @@ fn scale(
     numbers: Value,
     log: bool,
     [means, deviations, defaults]: [&[f64]; 3],
+    clip: Option<f32>,
 ) -> Value {
     let numbers = if log {
         signed_log(onnx, numbers)
@@ -212,59 +224,44 @@ fn scale(
         onnx.op("Div", &[centred, onnx.list(deviations)]),
         DataType::Float,
     );
-    onnx.op(
-        "Clip",
-        &[floats, onnx.scalar(f32::MIN), onnx.scalar(f32::MAX)],
-    )
+    let clip = clip.unwrap_or(f32::MAX);
+    onnx.op("Clip", &[floats, onnx.scalar(-clip), onnx.scalar(clip)])
 }
 
-/// In floats, for which every runtime has `Log`. NaN stays NaN.
+fn ramps(onnx: &Builder, scaled: Value, pieces: &Pieces) -> Value {
+    let each = |part: fn(&Ramp) -> f32| onnx.list(&Vec::from_iter(pieces.ramps.iter().map(part)));
+    let beyond = onnx.op("Sub", &[scaled, each(|ramp| ramp.start)]);
+    let risen = onnx.op("Mul", &[beyond, each(|ramp| ramp.slope)]);
+    let risen = onnx.op(
+        "Clip",
+        &[risen, onnx.scalar(0f32), onnx.scalar(pieces.height)],
+    );
+    onnx.op("Sub", &[risen, each(|ramp| ramp.offset)])
+}
+
+/// NaN stays NaN.
 fn signed_log(onnx: &Builder, numbers: Value) -> Value {
-    let floats = onnx.cast(numbers, DataType::Float);
-    let size = onnx.op("Log", &[onnx.by("Add", onnx.op("Abs", &[floats]), 1f32)]);
-    onnx.cast(
-        onnx.op("Mul", &[onnx.op("Sign", &[floats]), size]),
-        DataType::Double,
-    )
+    let size = onnx.op(
+        "Log",
+        &[onnx.op_scalar("Add", onnx.op("Abs", &[numbers]), 1f64)],
+    );
+    onnx.op("Mul", &[onnx.op("Sign", &[numbers]), size])
 }
 
 /// Counts the boundaries that each number has reached.
 fn bucket(onnx: &Builder, numbers: Value, boundaries: &[f64], default: Option<f64>) -> Value {
     let numbers = default.map_or(numbers, |default| or_default(onnx, numbers, &[default]));
-    let reached = onnx.op(
-        "GreaterOrEqual",
-        &[onnx.reshape_rows(numbers, &[1]), onnx.list(boundaries)],
+    let (column, twins) = (
+        onnx.reshape_rows(numbers, &[1]),
+        boundaries.iter().map(|&edge| twin_of(edge)),
     );
-    let inputs = [onnx.cast(reached, DataType::Int64), onnx.list(&[1i64])];
-    let count = onnx.op_with("ReduceSum", &inputs, [("keepdims", Setting::Int(0))]);
+    let is_twin = onnx.op("Equal", &[column, onnx.list(&Vec::from_iter(twins))]);
+    let reached = onnx.op("GreaterOrEqual", &[column, onnx.list(boundaries)]);
+    let reached = onnx.op("Or", &[reached, is_twin]);
+    let count = onnx.sum(onnx.cast(reached, DataType::Int64), 1);
     without(onnx, count, onnx.op("IsNaN", &[numbers]))
 }
 
 fn fold(onnx: &Builder, keys: Value, size: Option<u64>) -> Value {
-    size.map_or(keys, |size| onnx.by("Mod", keys, size as i64))
-}
-
-fn text_key(onnx: &Builder, texts: Value) -> Value {
-    let [high, low] = [0, 1].map(|seed| {
-        let settings = [("seed", Setting::Int(seed)), ("positive", Setting::Int(1))];
-        onnx.cast(
-            onnx.op_with("MurmurHash3", &[texts], settings),
-            DataType::Int64,
-        )
-    });
-    let high = onnx.by("Mul", onnx.by("Mod", high, 1i64 << 31), 1i64 << 32);
-    onnx.op("Add", &[high, low])
-}
-
-fn cross_key(onnx: &Builder, parts: &[Value]) -> Value {
-    let [high, low] = CROSS_LANES.map(|(prime, multiplier)| {
-        let reduced = |value| onnx.by("Mod", value, prime as i64);
-        parts.iter().fold(onnx.scalar(0i64), |sum, &id| {
-            let sum = onnx.by("Add", onnx.op("Add", &[sum, reduced(id)]), 1i64);
-            let mixed = reduced(onnx.by("Mul", sum, multiplier as i64));
-            let squared = reduced(onnx.op("Mul", &[mixed, mixed]));
-            reduced(onnx.op("Mul", &[squared, mixed]))
-        })
-    });
-    onnx.op("Add", &[onnx.by("Mul", high, CROSS_LANES[1].0 as i64), low])
+    size.map_or(keys, |size| onnx.op_scalar("Mod", keys, size as i64))
 }

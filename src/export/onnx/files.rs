@@ -6,8 +6,8 @@ use std::io::{self, Read, Write};
 use anyhow::{Result, ensure};
 use prost::Message;
 
-use super::proto::{self, DataType, Property};
-use crate::export::{Export, Rows};
+use super::proto::{self, DataType, StringStringEntryProto};
+use crate::export::{Export, ExportedRows};
 
 const MAX_INLINE_TABLE_BYTES: u64 = 16 << 20;
 /// Once the file has this much of tensors, further ones go beside it.
@@ -21,54 +21,41 @@ const ALIGNMENT: u64 = 1 << 16;
 
 /// A table's tensor.
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::export) enum Streamed {
-    Ids(Rows),
+pub(in crate::export) enum TableTensor {
+    Ids(ExportedRows),
     /// With a last row of zeros.
-    Weights(Rows),
+    Weights(ExportedRows),
 }
 
 /// A graph whose tables are yet to be read.
-pub struct Draft {
-    pub(super) model: proto::Model,
+pub struct OnnxModel {
+    pub(super) model: proto::ModelProto,
     /// By the tensor's name.
-    pub(super) streamed: BTreeMap<String, Streamed>,
+    pub(super) streamed: BTreeMap<String, TableTensor>,
 }
 
-impl Draft {
-    /// The ONNX file. Large tensors go to `beside`, which it knows as `location`.
-    pub fn encode(
-        self,
-        export: &Export,
-        location: &str,
-        beside: &mut dyn Write,
-    ) -> Result<Vec<u8>> {
-        let Self {
-            mut model,
-            streamed,
-        } = self;
+impl OnnxModel {
+    /// Reads the tables. Large tensors go to `beside`.
+    pub fn place_tensors(&mut self, export: &Export, beside: &mut dyn Write) -> Result<()> {
+        let Self { model, streamed } = self;
         let (mut inline, mut external) = (0, 0_u64);
         for tensor in model
             .graph
             .iter_mut()
             .flat_map(|graph| &mut graph.initializer)
         {
-            let (source, held) = (
-                streamed.get(&tensor.name),
-                std::mem::take(&mut tensor.raw_data),
-            );
-            let element_bytes = if tensor.data_type() == DataType::Float {
-                4
-            } else {
-                8
-            };
+            let source = streamed.get(&tensor.name);
+            let held = std::mem::take(&mut tensor.raw_data);
+            let is_float = tensor.data_type() == DataType::Float;
+            let element_bytes = if is_float { 4 } else { 8 };
             let bytes = match source {
                 Some(_) => tensor.dims.iter().product::<i64>() as u64 * element_bytes,
                 None => held.len() as u64,
             };
             let write = |out: &mut dyn Write| match source {
                 None => Ok(out.write_all(&held)?),
-                Some(&Streamed::Ids(rows)) => export.write_ids(rows, out),
-                Some(&Streamed::Weights(rows)) => {
+                Some(&TableTensor::Ids(rows)) => export.write_ids(rows, out),
+                Some(&TableTensor::Weights(rows)) => {
                     export.write_rows(rows, out)?;
                     write_zeros(bytes / (rows.count + 1), out)
                 }
@@ -86,17 +73,32 @@ impl Draft {
             write(beside)?;
             external = offset + bytes;
             let place = [
-                ("location", location.to_owned()),
                 ("offset", offset.to_string()),
                 ("length", bytes.to_string()),
             ];
             tensor.external_data = place
-                .map(|(key, value)| Property {
+                .map(|(key, value)| StringStringEntryProto {
                     key: key.into(),
                     value,
                 })
                 .into();
             tensor.data_location = 1;
+        }
+        Ok(())
+    }
+
+    /// The ONNX file, which knows the one beside it as `location`.
+    pub fn encode(self, location: &str) -> Result<Vec<u8>> {
+        let mut model = self.model;
+        let tensors = model
+            .graph
+            .iter_mut()
+            .flat_map(|graph| &mut graph.initializer);
+        for tensor in tensors.filter(|tensor| !tensor.external_data.is_empty()) {
+            let (key, value) = ("location".into(), location.into());
+            tensor
+                .external_data
+                .push(StringStringEntryProto { key, value });
         }
         let bytes = model.encoded_len();
         ensure!(

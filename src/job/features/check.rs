@@ -5,26 +5,22 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{DatePart, FeatureSpec, FeatureType, first_repeat};
-use crate::job::{DataSpec, Format, suggest};
+use crate::job::{DataSpec, Format, saturating_len, suggest};
 
 /// A `size` fits an `int64`, which is what exported models compute with.
 const MAX_IDS: u64 = i64::MAX as u64;
 /// The survey keeps a mean and a deviation for each number of a feature.
 const MAX_NUMBERS: usize = 100_000;
-/// Of one picture as the model takes it.
+const MAX_PIECES: usize = 1000;
+/// Of one image as the model takes it.
 const MAX_IMAGE_VALUES: usize = 64 << 20;
 
 impl FeatureSpec {
     /// `source` is its shape, or else that of the images in its IDX files.
     pub fn check_image(&self, source: &[usize]) -> Result<()> {
         let key = format!("features.{}", self.name);
-        let fits = |sides: &[usize]| {
-            (1..=MAX_IMAGE_VALUES).contains(
-                &sides
-                    .iter()
-                    .fold(1, |count: usize, &side| count.saturating_mul(side)),
-            )
-        };
+        let fits = |sides: &[usize]| (1..=MAX_IMAGE_VALUES).contains(&saturating_len(sides));
+        self.check_image_files(&key)?;
         let (&channels, sides) = source.split_last().unwrap_or((&0, &[]));
         ensure!(
             self.shape.is_none() || ((2..=3).contains(&sides.len()) && fits(source)),
@@ -32,8 +28,8 @@ impl FeatureSpec {
         );
 
         ensure!(
-            !self.changes_pictures() || (2..=3).contains(&sides.len()),
-            "{key} can only resize, scale or augment pictures, and these have the shape {source:?}"
+            !self.changes_images() || (2..=3).contains(&sides.len()),
+            "{key} can only resize, scale or augment images, and these have the shape {source:?}"
         );
         if let Some(resize) = &self.resize {
             ensure!(
@@ -100,6 +96,12 @@ impl FeatureSpec {
                 "{key}.default is {default:e}; use a number that fits 32 bits"
             );
         }
+        if let Some(clip) = self.clip {
+            ensure!(
+                clip > 0.0 && clip.is_finite(),
+                "{key}.clip is {clip}; use a number above 0, such as 5"
+            );
+        }
         for (list, items) in [("columns", &self.columns), ("values", &self.values)] {
             let Some(items) = items else { continue };
             ensure!(
@@ -112,6 +114,7 @@ impl FeatureSpec {
         }
         match self.kind {
             FeatureType::Bucketized => self.check_boundaries(&key),
+            FeatureType::Numeric if self.boundaries.is_some() => self.check_pieces(&key),
             FeatureType::Crossed => self.check_cross(&key, earlier),
             FeatureType::Image => self
                 .shape
@@ -158,9 +161,7 @@ impl FeatureSpec {
             "{key}.weights names the list itself; name a second column"
         );
         if let (FeatureType::Numeric, Some(shape)) = (self.kind, &self.shape) {
-            let count = shape
-                .iter()
-                .fold(1, |count: usize, &side| count.saturating_mul(side));
+            let count = saturating_len(shape);
             ensure!(
                 (1..=4).contains(&shape.len()) && (1..=MAX_NUMBERS).contains(&count),
                 "{key}.shape is {shape:?}; give 1 to 4 sides that hold 1 to {MAX_NUMBERS} numbers"
@@ -175,7 +176,8 @@ impl FeatureSpec {
             (
                 feature.is_list(),
                 feature.list_length(),
-                feature.reads_picture_files(),
+                feature.reads_image_files(),
+                feature.kind == FeatureType::Text,
             )
         };
         for other in earlier.iter().filter(|other| form(other) != form(self)) {
@@ -184,7 +186,7 @@ impl FeatureSpec {
                 .find(|own| other.all_columns().any(|c| c == *own))
             {
                 bail!(
-                    "{key} and features.{} disagree on whether {column:?} is a list or a picture, or on its length; read it one way",
+                    "{key} and features.{} disagree on whether {column:?} is a list, free text or an image, or on its length; read it one way",
                     other.name
                 );
             }
@@ -235,6 +237,24 @@ impl FeatureSpec {
         Ok(())
     }
 
+    fn check_pieces(&self, key: &str) -> Result<()> {
+        let count = self.boundaries.as_ref().map_or(0, Vec::len);
+        ensure!(
+            (2..=MAX_PIECES + 1).contains(&count),
+            "{key}.boundaries has {count} number(s); give 2 to {}, from the least that the model should see to the largest",
+            MAX_PIECES + 1
+        );
+        for (other, is_given) in [
+            ("columns", self.columns.is_some()),
+            ("shape", self.shape.is_some()),
+            ("log", self.log.is_some()),
+            ("clip", self.clip.is_some()),
+        ] {
+            ensure!(!is_given, "{key} has both boundaries and {other}; keep one");
+        }
+        self.check_boundaries(key)
+    }
+
     fn check_cross(&self, key: &str, earlier: &[FeatureSpec]) -> Result<()> {
         let parts = self.of.as_deref().unwrap_or_default();
         ensure!(
@@ -278,16 +298,25 @@ pub(in crate::job) fn validate(features: &[FeatureSpec], data: &DataSpec) -> Res
         );
         feature.validate(&features[..index], data)?;
     }
+    let columns = features.iter().flat_map(FeatureSpec::all_columns);
+    let columns = columns.chain(data.labels().map(|label| &label.column));
+    let columns = Vec::from_iter(columns.chain(&data.weight).chain(&data.group));
+    if let Some(column) = data.missing_in.keys().find(|name| !columns.contains(name)) {
+        bail!(
+            "data.missing_in names {column:?}, which the job does not read; {}",
+            suggest(column, &columns)
+        );
+    }
     let images = Vec::from_iter(features.iter().filter(|f| f.kind == FeatureType::Image));
     ensure!(
         images.len() <= 1,
         "two features have the type \"image\"; keep one"
     );
-    let reads_idx = images.iter().any(|image| !image.reads_picture_files());
+    let reads_idx = images.iter().any(|image| !image.reads_image_files());
     if reads_idx || data.format == Some(Format::Idx) {
         ensure!(
             reads_idx && features.len() == 1 && matches!(data.format, None | Some(Format::Idx)),
-            r#"an image feature without a shape reads IDX files, which hold nothing else; use data.format "idx" and features [{{"name": "image", "type": "image"}}], or give it a shape to read picture files"#
+            r#"an image feature without a shape reads IDX files, which hold nothing else; use data.format "idx" and features [{{"name": "image", "type": "image"}}], or give it a shape to read image files"#
         );
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The job's `features` section: how columns become the model's inputs.
 
 mod check;
+mod image;
 
 use std::collections::BTreeSet;
 
@@ -9,8 +10,10 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use super::AugmentSpec;
+use super::{AugmentSpec, saturating_len};
 pub(super) use check::validate;
+pub(super) use image::is_inherited_image_key;
+pub use image::{Animations, ImageFormat, VolumeOrientation};
 
 /// One flat struct, not an enum, so that an error can name the key inside a feature.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,6 +43,10 @@ pub struct FeatureSpec {
     /// The number that stands in for a missing one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default: Option<f64>,
+    /// A scaled number stays between minus this and this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clip: Option<f32>,
+    /// Of buckets, or of a number's linear pieces. A number stays between the first and the last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundaries: Option<Vec<f64>>,
     /// Left out: the training files' values, sorted.
@@ -65,10 +72,10 @@ pub struct FeatureSpec {
     /// The shape of one row's numbers or pixels, channels last. With it, an image is read from files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shape: Option<Vec<usize>>,
-    /// The sides that a picture is stretched to, before `shape` is cut from it.
+    /// The sides that an image is stretched to, before `shape` is cut from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resize: Option<Vec<usize>>,
-    /// Taken from each channel of a picture, after a photo's values are divided by 255.
+    /// Taken from each channel of an image, after a photo's values are brought to 0 to 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mean: Option<Vec<f32>>,
     /// What each channel is then divided by.
@@ -76,6 +83,18 @@ pub struct FeatureSpec {
     pub deviation: Option<Vec<f32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub augment: Option<AugmentSpec>,
+    /// The kinds of image files that are taken from `data.train` and `data.eval`. Left out: all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub formats: Option<Vec<ImageFormat>>,
+    /// 8 or 16: photos are read at this depth at most, and may differ in depth. Left out: they are read in full, and must lie on one scale.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bit_depth: Option<u8>,
+    /// How NIfTI volumes are turned. Left out: `ras`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub orientation: Option<VolumeOrientation>,
+    /// What becomes of an animated GIF, WebP or PNG. Left out: `refuse`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub animations: Option<Animations>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -88,6 +107,8 @@ pub enum FeatureType {
     Identity,
     Hashed,
     Crossed,
+    /// Free text, as the set of its words and of its pairs of words.
+    Text,
     Image,
 }
 
@@ -118,6 +139,8 @@ impl FeatureType {
                 "standardize",
                 "log",
                 "default",
+                "clip",
+                "boundaries",
                 "date",
                 "part",
                 "shape",
@@ -136,7 +159,19 @@ impl FeatureType {
             ],
             Self::Hashed => &["column", "size", "list", "separator", "weights"],
             Self::Crossed => &["of", "size"],
-            Self::Image => &["column", "shape", "resize", "mean", "deviation", "augment"],
+            Self::Text => &["column"],
+            Self::Image => &[
+                "column",
+                "shape",
+                "resize",
+                "mean",
+                "deviation",
+                "augment",
+                "formats",
+                "bit_depth",
+                "orientation",
+                "animations",
+            ],
         }
     }
 
@@ -162,9 +197,9 @@ impl FeatureSpec {
 
     /// A categorical feature with any number of ids in a row.
     pub fn is_list(&self) -> bool {
-        self.list.unwrap_or(
-            self.kind.is_categorical() && (self.separator.is_some() || self.weights.is_some()),
-        )
+        let has_items = self.separator.is_some() || self.weights.is_some();
+        (self.list)
+            .unwrap_or(self.kind == FeatureType::Text || (self.kind.is_categorical() && has_items))
     }
 
     /// How many numbers its one column holds in each row, if that is a list of them.
@@ -173,11 +208,7 @@ impl FeatureSpec {
             .shape
             .as_ref()
             .filter(|_| self.kind == FeatureType::Numeric && self.columns.is_none())?;
-        Some(
-            shape
-                .iter()
-                .fold(1, |length: usize, &side| length.saturating_mul(side)),
-        )
+        Some(saturating_len(shape))
     }
 
     /// How many values it takes from a row. A list of ids counts as one.
@@ -196,13 +227,21 @@ impl FeatureSpec {
         }
     }
 
-    /// An image feature whose column holds the paths of picture files.
-    pub fn reads_picture_files(&self) -> bool {
+    /// A numeric feature's number, held within its boundaries.
+    pub fn bounded(&self, number: f64) -> f64 {
+        match self.boundaries.as_deref() {
+            Some(&[first, .., last]) => number.clamp(first, last),
+            _ => number,
+        }
+    }
+
+    /// An image feature whose column holds the paths of image files.
+    pub fn reads_image_files(&self) -> bool {
         self.kind == FeatureType::Image && self.shape.is_some()
     }
 
     /// Whether it does more to an image than to divide it by 255.
-    pub fn changes_pictures(&self) -> bool {
+    pub fn changes_images(&self) -> bool {
         self.resize.is_some()
             || self.augment.is_some()
             || self.mean.is_some()
@@ -219,7 +258,7 @@ impl FeatureSpec {
     }
 }
 
-pub(super) fn first_repeat<'a>(items: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
+pub fn first_repeat<'a>(items: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
     let mut seen = BTreeSet::new();
     items.into_iter().find(|item| !seen.insert(*item))
 }

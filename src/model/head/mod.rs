@@ -1,21 +1,17 @@
-//! Heads: a layer's values turned into a loss and its gradient.
+//! Heads: an engine's outputs turned into a loss and its gradient.
 
-mod outputs;
+mod scores;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
+use ndarray::{ArrayView2, ArrayViewMut2};
 use serde::{Deserialize, Serialize};
 
-use super::build::unknown_name;
-
-use super::graph::Node;
-
-use super::layers::sigmoid;
-
+use super::unknown_name;
 use crate::data::{Batch, LabelSchema, Schema};
-use crate::job::{HeadKind, HeadSpec, RegressionLoss, signed_log};
-use crate::kernels::flush;
+use crate::job::{HeadKind, HeadSpec, ModelSpec, RegressionLoss, signed_log};
+use crate::kernels::{flush, rows, rows_mut};
 
 /// A confident, right answer has a gradient so small that the products behind it would be
 /// denormal, and slow. Below this it is zero.
@@ -24,7 +20,6 @@ const DEFAULT_TOP_K: usize = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
-    pub node: usize,
     /// The values that it reads for each row.
     pub width: usize,
     /// A regression predicts `mean` plus `deviation` times its values.
@@ -35,14 +30,16 @@ pub struct Head {
     pub top_k: Option<usize>,
     weight: f32,
     smoothing: f32,
+    /// By class number, for training. Empty when all are 1.
+    class_weights: Vec<f32>,
     /// Which of the extra labels it predicts, if not the main one.
     extra_label: Option<usize>,
-    task: Task,
+    objective: Objective,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Task {
+enum Objective {
     Regression(RegressionLoss, Target),
     /// These two hold the names of the classes.
     Binary(Vec<String>),
@@ -54,6 +51,22 @@ enum Task {
 enum Target {
     Constant(f32),
     Label,
+}
+
+/// The job's heads. Left out, there is one for each label.
+pub fn head_specs(model: &ModelSpec, schema: &Schema) -> Vec<HeadSpec> {
+    if !model.heads.is_empty() {
+        return model.heads.clone();
+    }
+    let extra = schema
+        .extra_labels
+        .iter()
+        .map(|(name, _)| Some(name.clone()));
+    let head = |label| HeadSpec {
+        label,
+        ..HeadSpec::default()
+    };
+    [None].into_iter().chain(extra).map(head).collect()
 }
 
 /// The size that a preset gives its last layer.
@@ -73,21 +86,12 @@ fn label_of<'a>(
     let Some(name) = &spec.label else {
         return Ok((None, schema.label.as_ref()));
     };
-    let columns = schema
-        .extra_labels
-        .iter()
-        .map(|(column, _)| column.as_str());
-    match columns.clone().position(|column| column == name) {
-        Some(at) => Ok((Some(at), Some(&schema.extra_labels[at].1))),
-        None => bail!(
-            "a head's label is {}",
-            unknown_name(
-                name,
-                "in data.extra_labels (leave it out for data.label)",
-                columns
-            )
-        ),
-    }
+    let columns = schema.extra_labels.iter().map(|(column, _)| &**column);
+    let Some(at) = columns.clone().position(|column| column == name) else {
+        let role = "in data.extra_labels (leave it out for data.label)";
+        bail!("a head's label is {}", unknown_name(name, role, columns));
+    };
+    Ok((Some(at), Some(&schema.extra_labels[at].1)))
 }
 
 fn kind_of(spec: &HeadSpec, label: Option<&LabelSchema>, width: usize) -> HeadKind {
@@ -138,45 +142,22 @@ fn classes_of(label: Option<&LabelSchema>) -> Result<Vec<String>> {
     }
 }
 
-/// The weight of each class by its number, or nothing if none is named.
-pub fn class_weights(named: &BTreeMap<String, f32>, heads: &[Head]) -> Result<Vec<f32>> {
-    if named.is_empty() {
-        return Ok(Vec::new());
-    }
-    let Some(classes) = heads
-        .iter()
-        .filter(|head| head.extra_label.is_none())
-        .find_map(Head::classes)
-    else {
-        bail!(
-            "model.class_weights is given, but the model predicts no classes; weigh its rows with data.weight"
-        );
-    };
-    if let Some(name) = named.keys().find(|name| !classes.contains(name)) {
-        let known = classes.iter().map(String::as_str);
-        bail!(
-            "model.class_weights names {}",
-            unknown_name(name, "a class", known)
-        );
-    }
-    Ok(classes
-        .iter()
-        .map(|class| named.get(class).copied().unwrap_or(1.0))
-        .collect())
-}
-
 impl Head {
     /// Keeps a row with an extreme feature from an astronomical prediction.
     pub const MAX_LOG_DEVIATIONS: f32 = 5.0;
 
-    pub fn new(spec: &HeadSpec, index: usize, node: &Node, schema: &Schema) -> Result<Self> {
-        let width = node.width();
+    /// It reads the output `name`, whose rows have this `shape`.
+    pub fn new(spec: &HeadSpec, name: &str, shape: &[usize], schema: &Schema) -> Result<Self> {
+        let width = shape.iter().product();
         let (extra_label, label) = label_of(spec, schema)?;
-        let (task, needed) = match kind_of(spec, label, width) {
+        let (objective, needed) = match kind_of(spec, label, width) {
             HeadKind::Regression => {
                 let loss = spec.loss.unwrap_or(RegressionLoss::SquaredError);
                 let needed = if spec.target.is_some() { width } else { 1 };
-                (Task::Regression(loss, Target::new(spec, label)?), needed)
+                (
+                    Objective::Regression(loss, Target::new(spec, label)?),
+                    needed,
+                )
             }
             HeadKind::Binary => {
                 let classes = classes_of(label)?;
@@ -185,32 +166,30 @@ impl Head {
                     "it is binary, but the label has {} classes; use the type \"multi_class\"",
                     classes.len()
                 );
-                (Task::Binary(classes), 1)
+                (Objective::Binary(classes), 1)
             }
             HeadKind::MultiClass => {
                 let classes = classes_of(label)?;
                 let needed = classes.len();
-                (Task::MultiClass(classes), needed)
+                (Objective::MultiClass(classes), needed)
             }
         };
         ensure!(
             width == needed,
-            "it reads {:?}, of shape {:?}, but this label needs the shape [{needed}]; end with a \
-             dense layer with \"units\": {needed}",
-            node.name,
-            node.shape
+            "it reads {name:?}, of shape {shape:?}, but this label needs the shape [{needed}]; end \
+             with a dense layer with \"units\": {needed}"
         );
         ensure!(
-            !matches!(task, Task::Regression(..)) || spec.label_smoothing.is_none(),
+            !matches!(objective, Objective::Regression(..)) || spec.label_smoothing.is_none(),
             "label_smoothing does not apply to a regression; remove it"
         );
-        let is_ranked = matches!(task, Task::MultiClass(_));
+        let is_ranked = matches!(objective, Objective::MultiClass(_));
         ensure!(
             is_ranked || spec.top_k.is_none(),
             "top_k applies only to the type \"multi_class\"; remove it"
         );
         Ok(Self {
-            node: index,
+            class_weights: Vec::new(),
             extra_label,
             smoothing: spec.label_smoothing.unwrap_or(0.0),
             top_k: spec
@@ -221,8 +200,34 @@ impl Head {
             deviation: spec.deviation.unwrap_or(1.0),
             log: spec.log == Some(true),
             weight: spec.weight.unwrap_or(1.0),
-            task,
+            objective,
         })
+    }
+
+    /// Gives `model.class_weights` to the heads that predict the classes of the main label.
+    pub fn set_class_weights(heads: &mut [Self], named: &BTreeMap<String, f32>) -> Result<()> {
+        let mut is_used = named.is_empty();
+        for head in heads.iter_mut().filter(|_| !named.is_empty()) {
+            let (Some(classes), None) = (head.classes(), head.extra_label) else {
+                continue;
+            };
+            if let Some(name) = named.keys().find(|name| !classes.contains(name)) {
+                let unknown = unknown_name(name, "a class", classes.iter().map(String::as_str));
+                bail!("model.class_weights names {unknown}");
+            }
+            let weight = |class| named.get(class).copied().unwrap_or(1.0);
+            (head.class_weights, is_used) = (classes.iter().map(weight).collect(), true);
+        }
+        ensure!(
+            is_used,
+            "model.class_weights is given, but the model predicts no classes; weigh its rows with data.weight"
+        );
+        Ok(())
+    }
+
+    /// The place of its label among the job's, where the main one is the first.
+    pub fn label_index(&self) -> usize {
+        self.extra_label.map_or(0, |at| at + 1)
     }
 
     fn labels<'a>(&self, batch: &'a Batch) -> &'a [f32] {
@@ -231,10 +236,9 @@ impl Head {
     }
 
     fn scaled(&self, target: f32) -> f32 {
-        let target = if self.log {
-            signed_log(target.into()) as f32
-        } else {
-            target
+        let target = match self.log {
+            true => signed_log(target.into()) as f32,
+            false => target,
         };
         (target - self.mean) / self.deviation
     }
@@ -250,56 +254,50 @@ impl Head {
 
     /// Their names by number, or none for a regression.
     pub fn classes(&self) -> Option<&[String]> {
-        match &self.task {
-            Task::Regression(..) => None,
-            Task::Binary(classes) | Task::MultiClass(classes) => Some(classes),
+        match &self.objective {
+            Objective::Regression(..) => None,
+            Objective::Binary(classes) | Objective::MultiClass(classes) => Some(classes),
         }
     }
 
-    /// The weighted loss summed over the rows. Adds the gradient of its *mean* to `gradient`.
+    /// The weighted loss summed over the rows. In training, adds the gradient of its *mean* to `gradient`.
     ///
     /// The mean divides by the rows, not by their weight, so that batches add up to a larger one.
     pub fn loss(
         &self,
-        outputs: &[f32],
+        outputs: ArrayView2<f32>,
         batch: &Batch,
-        class_weights: &[f32],
-        mut gradient: Option<&mut [f32]>,
+        gradient: Option<ArrayViewMut2<f32>>,
     ) -> f64 {
         let scale = self.weight / batch.rows as f32;
-        let by_class =
-            !class_weights.is_empty() && self.classes().is_some() && self.extra_label.is_none();
-        let labels = self.labels(batch);
+        let by_class = gradient.is_some() && !self.class_weights.is_empty();
+        let (labels, mut gradients) = (self.labels(batch), gradient.map(rows_mut));
         let mut sum = 0.0;
-        for (row, outputs) in outputs.chunks_exact(self.width).enumerate() {
+        for (row, outputs) in rows(outputs).enumerate() {
             let mut weight = batch.weight(row);
             if by_class {
-                weight *= class_weights[labels[row] as usize];
+                weight *= self.class_weights[labels[row] as usize];
             }
-            let gradient = gradient
-                .as_deref_mut()
-                .map(|all| &mut all[row * self.width..][..self.width]);
-            let add = |slopes: &dyn Fn(usize) -> f32| {
+            let gradient = gradients.as_mut().and_then(Iterator::next);
+            let add = |derivative: &dyn Fn(usize) -> f32| {
                 for (at, gradient) in gradient.into_iter().flatten().enumerate() {
-                    *gradient += flush(slopes(at), MIN_GRADIENT) * (scale * weight);
+                    *gradient += flush(derivative(at), MIN_GRADIENT) * (scale * weight);
                 }
             };
-            let loss = match &self.task {
-                Task::Regression(loss, target) => {
-                    let (target, share) = (
-                        self.scaled(target.of_row(labels, row)),
-                        (self.width as f32).recip(),
-                    );
-                    add(&|at| regression_slope(*loss, outputs[at] - target) * share);
+            let loss = match &self.objective {
+                Objective::Regression(loss, target) => {
+                    let target = self.scaled(target.of_row(labels, row));
+                    let share = (self.width as f32).recip();
+                    add(&|at| error_derivative(*loss, outputs[at] - target) * share);
                     mean_error(*loss, outputs, target)
                 }
-                Task::Binary(_) => {
+                Objective::Binary(_) => {
                     let (sign, spread) = (1.0 - 2.0 * labels[row], self.smoothing / 2.0);
                     let wrong = sign * outputs[0];
                     add(&|_| sign * (sigmoid(wrong) - spread));
                     f64::from(softplus(wrong) - spread * wrong)
                 }
-                Task::MultiClass(_) => {
+                Objective::MultiClass(_) => {
                     let (label, softmax) = (labels[row] as usize, Softmax::new(outputs));
                     let (kept, spread) = (1.0 - self.smoothing, self.smoothing / self.width as f32);
                     add(&|at| {
@@ -308,14 +306,19 @@ impl Head {
                     let others = outputs
                         .iter()
                         .filter(|_| spread > 0.0)
-                        .map(|&logit| spread * softmax.surprise(logit));
-                    f64::from(kept * softmax.surprise(outputs[label]) + others.sum::<f32>())
+                        .map(|&logit| spread * softmax.cross_entropy(logit));
+                    f64::from(kept * softmax.cross_entropy(outputs[label]) + others.sum::<f32>())
                 }
             };
             sum += loss * f64::from(weight);
         }
         sum * f64::from(self.weight)
     }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + libm::expf(-x))
 }
 
 /// The loss at this logit of the wrong class, in a form that keeps its precision in both tails.
@@ -334,7 +337,7 @@ fn mean_error(loss: RegressionLoss, outputs: &[f32], target: f32) -> f64 {
     sum / outputs.len() as f64
 }
 
-fn regression_slope(loss: RegressionLoss, error: f32) -> f32 {
+fn error_derivative(loss: RegressionLoss, error: f32) -> f32 {
     match loss {
         RegressionLoss::SquaredError => 2.0 * error,
         RegressionLoss::AbsoluteError if error == 0.0 => 0.0,
@@ -359,8 +362,7 @@ impl Softmax {
         libm::expf(logit - self.largest) / self.total
     }
 
-    /// Minus the logarithm of the probability.
-    fn surprise(&self, logit: f32) -> f32 {
+    fn cross_entropy(&self, logit: f32) -> f32 {
         libm::logf(self.total) + (self.largest - logit)
     }
 }

@@ -1,18 +1,19 @@
-const REFRESH_MS = 1000;
-const ANSWER_LIMIT_MS = 5000;
 const ACTIVITIES = ["reading", "computing", "network", "waiting"];
-// These plots come first, where the job has them, and the first few stand above the members.
-const PLOT_ORDER = ["loss", "accuracy", "auc", "rmse", "examples_per_second", "staleness", "learning_rate"];
-const PLOTS_ON_TOP = 3;
 const TONES = {
-  training: "good", evaluating: "good", serving: "good", finished: "good",
-  lost: "bad", failed: "bad", stuck: "wary", absent: "wary", stopped: "wary",
+  training: "good", evaluating: "good", serving: "good", finished: "good", "waiting for data": "good",
+  lost: "bad", failed: "bad", "no answer": "bad",
+  stuck: "wary", absent: "wary", stopped: "wary", "handed over": "wary",
   "waiting for a shard": "wary", "waiting for a worker": "wary",
 };
+const ENDINGS = {
+  finished: "The job has finished", stopped: "The job was stopped", failed: "The job failed",
+  "handed over": "The job changed leader",
+};
+const GONE = ["absent", "left", "lost"];
 
-const byId = (id) => document.getElementById(id);
-const whole = (value) => Math.round(value).toLocaleString("en");
 const percent = (share) => `${Math.round(100 * share)}%`;
+const figure = (name, value, rest = "") =>
+  make("div", { "data-key": name }, make("dt", {}, name), make("dd", {}, value, make("small", {}, rest)));
 
 function duration(seconds) {
   const all = Math.ceil(seconds);
@@ -21,40 +22,31 @@ function duration(seconds) {
   return `${Math.floor(all / 3600)} h ${Math.floor(all / 60) % 60} min`;
 }
 
-function showFigures(job) {
-  const figure = (name, value, rest = "") =>
-    make("div", {}, make("dt", {}, name), make("dd", {}, value, make("small", {}, rest)));
-  byId("figures").replaceChildren(
+function showFigures(job, isLive) {
+  const left = job.seconds_left === null ? "–" : duration(job.seconds_left);
+  fill(
+    byId("figures"),
     figure("step", whole(job.step), ` of ${whole(job.steps)}`),
-    figure("epoch", whole(job.epoch), ` of ${whole(job.epochs)}`),
-    figure("time left", job.seconds_left === null ? "–" : duration(job.seconds_left)),
+    job.follow
+      ? figure("files", whole(job.follow.files), job.follow.set_aside_files ? `, ${whole(job.follow.set_aside_files)} set aside` : "")
+      : figure("epoch", whole(job.epoch), ` of ${whole(job.epochs)}`),
+    ...(isLive ? [job.follow ? figure("behind the data", duration(job.follow.lag_seconds)) : figure("time left", left)] : []),
     figure("examples/s", whole(job.examples_per_second)),
-    figure("loss", job.loss === null ? "–" : short(job.loss)),
+    figure("training loss", job.loss === null ? "–" : short(job.loss)),
     figure("mode", job.mode ?? "–"),
     figure("recoveries", whole(job.recoveries)),
   );
   Object.assign(byId("progress"), { max: Math.max(job.steps, 1), value: job.step });
 }
 
-// One plot for each name, with its training and its evaluation curve.
-function showPlots(job, history) {
-  const plots = new Map(PLOT_ORDER.map((name) => [name, []]));
-  let lastStep = Math.max(job.step, 1);
-  for (const [tag, curve] of Object.entries(history.curves)) {
-    const [, group, name] = tag.match(/^([^/]*)\/(.*)$/s);
-    if (name.includes("/")) continue;
-    plots.set(name, [{ group, ...curve }, ...(plots.get(name) ?? [])]);
-    lastStep = Math.max(lastStep, curve.points.at(-1)[0]);
-  }
-  const marks = history.events.filter(({ text }) => /^(lost|rolled back) /.test(text)).map(({ step }) => step);
-  const draw = ([name, series]) => {
-    const fromZero = name !== "loss" && series[0].group === "train";
-    const lines = series.map((line) => ({ ...line, isNoisy: line.group === "train" && name !== "learning_rate" }));
-    return plot(name.replaceAll("_", " "), lines, lastStep, marks, fromZero);
-  };
-  const drawn = [...plots].filter(([, series]) => series.length > 0).map(draw);
-  byId("plots").replaceChildren(...drawn.slice(0, PLOTS_ON_TOP));
-  byId("more-plots").replaceChildren(...drawn.slice(PLOTS_ON_TOP));
+// The headline of a job that has ended.
+function showResult({ evaluation, reason, phase }) {
+  byId("result").hidden = !(evaluation && reason);
+  if (!evaluation) return;
+  const { step, is_kept, metrics: { rows, ...metrics } } = evaluation;
+  const title = is_kept ? "The kept model, which scored best" : phase === "finished" ? "The model" : "The last evaluation";
+  fill(byId("result-title"), title, make("span", {}, `step ${whole(step)}, ${whole(rows)} rows evaluated`));
+  fill(byId("scores"), ...Object.entries(metrics).map(([name, value]) => figure(name.replaceAll("_", " "), short(value))));
 }
 
 function timeCell({ time, busy }) {
@@ -64,63 +56,55 @@ function timeCell({ time, busy }) {
   return make("div", { class: "shares", title, role: "img", "aria-label": title }, ...parts);
 }
 
-function memberRow(member) {
+function memberRow(member, isLive) {
   const speed = member.examples_per_second;
+  const state = isLive || GONE.includes(member.state) ? member.state : "was up";
   const cells = [
-    make("td", {}, member.name, make("small", {}, member.leads ? " leads" : "")),
+    make("td", {}, member.name, make("small", {}, !member.leads ? "" : isLive ? " leads" : " led")),
     make("td", {}, member.address),
-    make("td", {}, make("span", { class: `pill ${TONES[member.state] ?? ""}` }, member.state)),
-    make("td", { class: "number" }, speed === null ? "" : whole(speed)),
+    make("td", {}, make("span", { class: `pill ${TONES[state] ?? ""}` }, state)),
+    make("td", { class: "number" }, ...(speed === null ? [] : [whole(speed)])),
     make("td", {}, timeCell(member)),
   ];
-  return make("tr", { "data-member": member.name }, ...cells);
+  return make("tr", { "data-key": member.name }, ...cells);
 }
 
 function eventItem({ time, step, text }) {
   const when = new Date(time * 1000);
   const clock = make("time", { title: when.toLocaleString() }, when.toLocaleTimeString("en-GB"));
-  return make("li", {}, clock, make("span", {}, text), make("small", {}, `step ${whole(step)}`));
+  return make("li", { "data-key": `${time} ${text}` }, clock, make("span", {}, text), make("small", {}, `step ${whole(step)}`));
 }
 
-function showPhase(phase) {
-  Object.assign(byId("phase"), { textContent: phase, className: `pill ${TONES[phase] ?? ""}` });
+function showState(phase, notice, done = "") {
+  const tone = TONES[phase] ?? "";
+  document.title = `${done} ${phase} · gradwell`;
+  fill(byId("phase"), phase);
+  byId("phase").className = `pill ${tone}`;
+  fill(byId("notice"), notice);
+  Object.assign(byId("notice"), { className: `alert ${tone}`, hidden: notice === "" });
 }
 
-function notify(text) {
-  Object.assign(byId("notice"), { textContent: text, hidden: text === "" });
-}
-
-function show({ job, history, me, ask }) {
-  byId("job").hidden = !job;
-  showPhase(job?.phase ?? "");
-  if (!job) {
-    const hint = ask ? `Its leader is, or is known to, ${ask}.` : "It has no leader now.";
-    return notify(`This is ${me}. ${hint} The leader's log has the address of the live page.`);
-  }
-  notify("");
-  document.title = `${percent(job.step / Math.max(job.steps, 1))} ${job.phase} · gradwell`;
-  byId("folder").textContent = job.model_dir;
-  byId("features").textContent = job.features.length > 0 ? `Features: ${job.features.join(", ")}` : "";
-  showFigures(job);
+// `phase` replaces the job's own where that is out of date, and `more` is added to the notice.
+function show({ job, history }, more = "", phase = job.phase) {
+  const isLive = job.reason === null && phase === job.phase;
+  const ending = job.reason === null ? "" : `${ENDINGS[job.phase]}: ${job.reason}.`;
+  showState(phase, `${ending} ${more}`.trim(), percent(job.step / Math.max(job.steps, 1)));
+  byId("job").hidden = false;
+  byId("job").classList.toggle("stale", phase !== job.phase);
+  fill(byId("folder"), job.model_dir);
+  fill(byId("features"), job.features.length > 0 ? `Features: ${job.features.join(", ")}` : "");
+  showResult(job);
+  showFigures(job, isLive);
   showPlots(job, history);
-  byId("bottlenecks").replaceChildren(...job.bottlenecks.map(({ message }) => make("p", { class: "alert" }, message)));
-  byId("members").replaceChildren(...job.members.map(memberRow));
-  byId("events").replaceChildren(...history.events.map(eventItem).reverse());
-}
-
-async function refresh() {
-  const data = await fetch("page.json", { signal: AbortSignal.timeout(ANSWER_LIMIT_MS) })
-    .then((response) => response.json())
-    .catch(() => null);
-  setTimeout(refresh, REFRESH_MS);
-  if (data) return show(data);
-  showPhase("no answer");
-  notify("This process does not answer. If the job has ended, its model_dir has this page as report.html.");
+  fill(byId("bottlenecks"), ...(isLive ? job.bottlenecks : []).map(({ message }) => make("p", { class: "alert" }, message)));
+  fill(byId("members"), ...job.members.map((member) => memberRow(member, isLive)));
+  fill(byId("events"), ...history.events.map(eventItem).reverse());
 }
 
 // `saved` is the data of a report, and null in the live page.
 function start(saved) {
   byId("legend").append(...ACTIVITIES.map((name) => make("span", { class: `key ${name}` }, name)));
+  startPlots();
   if (saved) show(saved);
-  else refresh();
+  else watch();
 }

@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use prost::Message;
 
 use super::histograms::Histogram;
-use crate::report::history::Line;
+use crate::data::masked_crc;
+use crate::report::history::MetricRecord;
 
+pub const PREFIX: &str = "events.out.tfevents.";
 /// From this version on, readers take a session's start as the sign of a rollback.
 const FILE_VERSION: &str = "brain.Event:2";
 const SESSION_START: i32 = 1;
@@ -60,7 +62,7 @@ pub struct EventFile {
 impl EventFile {
     /// Touches nothing until `restart`.
     pub fn new(folder: &Path, generation: u64) -> Self {
-        let path = folder.join(format!("events.out.tfevents.{generation:010}.gradwell"));
+        let path = folder.join(format!("{PREFIX}{generation:010}.gradwell"));
         Self { path, file: None }
     }
 
@@ -86,22 +88,22 @@ impl EventFile {
         })
     }
 
-    pub fn scalars(&mut self, line: &Line) -> Result<()> {
-        let values = line.scalars().map(|(tag, value)| Value {
+    pub fn scalars(&mut self, record: &MetricRecord) -> Result<()> {
+        let values = record.scalars().map(|(tag, value)| Value {
             tag,
             simple_value: Some(value as f32),
             histogram: None,
         });
-        self.summary(line.step, line.time, values.collect())
+        self.summary(record.step, record.time, values.collect())
     }
 
     pub fn histograms(
         &mut self,
         step: u64,
         time: f64,
-        drawn: Vec<(String, Histogram)>,
+        histograms: Vec<(String, Histogram)>,
     ) -> Result<()> {
-        let values = drawn.into_iter().map(|(name, histogram)| Value {
+        let values = histograms.into_iter().map(|(name, histogram)| Value {
             tag: format!("weights/{name}"),
             simple_value: None,
             histogram: Some(histogram),
@@ -125,7 +127,7 @@ impl EventFile {
         let Some((file, length)) = &mut self.file else {
             return Ok(());
         };
-        let written = append_whole(file, length, &record(&event.encode_to_vec()));
+        let written = append_whole(file, length, &framed(&event.encode_to_vec()));
         written.with_context(|| self.failure())
     }
 
@@ -135,20 +137,16 @@ impl EventFile {
 }
 
 /// Readers stop for good at a torn record, so one is taken back.
-fn append_whole(file: &mut File, length: &mut u64, record: &[u8]) -> io::Result<()> {
-    if let Err(error) = file.write_all(record) {
+fn append_whole(file: &mut File, length: &mut u64, framed: &[u8]) -> io::Result<()> {
+    if let Err(error) = file.write_all(framed) {
         return file.set_len(*length).and(Err(error));
     }
-    *length += record.len() as u64;
+    *length += framed.len() as u64;
     Ok(())
 }
 
 /// A TFRecord: the length, then the data, each followed by its masked checksum.
-fn record(data: &[u8]) -> Vec<u8> {
-    let checksum = |bytes: &[u8]| {
-        let masked = crc32c::crc32c(bytes).rotate_right(15);
-        masked.wrapping_add(0xa282_ead8).to_le_bytes()
-    };
+fn framed(data: &[u8]) -> Vec<u8> {
     let length = (data.len() as u64).to_le_bytes();
-    [&length[..], &checksum(&length), data, &checksum(data)].concat()
+    [&length[..], &masked_crc(&length), data, &masked_crc(data)].concat()
 }

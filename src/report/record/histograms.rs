@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::checkpoint::{Manifest, ModelDir};
+use crate::distributed::checkpoint::{Manifest, ModelDir};
 
 /// Of a larger checkpoint, only each shard's first parts are read.
 const MAX_READ_BYTES: u64 = 128 << 20;
@@ -36,15 +36,19 @@ pub struct Histogram {
 
 /// One for each variable and table. A table counts the rows that have been trained.
 pub fn of_checkpoint(dir: &ModelDir, manifest: &Manifest) -> Result<Vec<(String, Histogram)>> {
-    let mut tallies = BTreeMap::<&str, Tally>::new();
+    let mut counts = BTreeMap::<&str, BucketCounts>::new();
     dir.visit_weights(manifest, MAX_READ_BYTES, |name, weights| {
-        tallies.entry(name).or_insert_with(Tally::new).add(weights);
+        counts
+            .entry(name)
+            .or_insert_with(BucketCounts::new)
+            .add(weights);
     })?;
-    let finish = |(name, tally): (&str, Tally)| (name.to_owned(), tally.finish());
-    Ok(tallies.into_iter().map(finish).collect())
+    let finish = |(name, counts): (&str, BucketCounts)| (name.to_owned(), counts.finish());
+    counts.retain(|_, counts| counts.moments.count > 0.0);
+    Ok(counts.into_iter().map(finish).collect())
 }
 
-struct Tally {
+struct BucketCounts {
     moments: Histogram,
     /// By the leading bits of a weight's place in the order of all floats.
     counts: Vec<u64>,
@@ -74,7 +78,7 @@ fn top_of(bucket: u32) -> f32 {
     }
 }
 
-impl Tally {
+impl BucketCounts {
     fn new() -> Self {
         let moments = Histogram {
             min: f64::INFINITY,
@@ -87,8 +91,9 @@ impl Tally {
 
     fn add(&mut self, weights: &[f32]) {
         let moments = &mut self.moments;
-        moments.count += weights.len() as f64;
-        for &weight in weights {
+        // A mask of infinities would leave no scale to draw on.
+        for &weight in weights.iter().filter(|weight| weight.is_finite()) {
+            moments.count += 1.0;
             let value = f64::from(weight);
             (moments.min, moments.max) = (moments.min.min(value), moments.max.max(value));
             moments.sum += value;
@@ -129,9 +134,9 @@ mod tests {
         let mut rng = Rng::new(1);
         let mut weights: Vec<_> = (0..500).map(|_| rng.unit().powi(3) - 0.3).collect();
         weights.extend([0.0, -0.0, 1e-12, -1e-12, 40.0, -2.0]);
-        let mut tally = Tally::new();
-        tally.add(&weights);
-        let histogram = tally.finish();
+        let mut counts = BucketCounts::new();
+        counts.add(&weights);
+        let histogram = counts.finish();
         assert_eq!((histogram.min, histogram.max), (-2.0, 40.0));
         assert_eq!(histogram.counts.iter().sum::<f64>(), 506.0);
         let mut below = f64::NEG_INFINITY;

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::storage::Storage;
 
-pub const PAUSE: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_secs(5);
 /// Long files are copied less often, so that they cost at most this much.
 const BYTES_PER_SECOND: u64 = 100_000;
 
@@ -52,10 +52,8 @@ impl Mirror {
         self.next = Instant::now() + PAUSE;
         for entry in fs::read_dir(self.folder())? {
             let entry = entry?;
-            let (name, found) = (
-                entry.file_name().to_string_lossy().into_owned(),
-                entry.metadata()?,
-            );
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let found = entry.metadata()?;
             let state = (found.len(), found.modified()?);
             if self.copied.get(&name) != Some(&state) {
                 let written = remote.put(&name, &fs::read(entry.path())?);

@@ -1,11 +1,12 @@
-//! Writes the leader's chronicle into `model_dir`, on a thread of its own.
+//! Writes the leader's training events into `model_dir`, on a thread of its own.
 //!
 //! Training never waits for these files and never fails because of them.
 
 mod events;
 mod histograms;
-mod lines;
+mod metrics;
 mod mirror;
+mod scores;
 #[cfg(test)]
 mod tests;
 
@@ -18,29 +19,36 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tracing::{debug, warn};
 
-use super::board::Board;
-use super::history::{Kind, Line};
+use super::history::{Kind, MetricRecord};
+use super::live::LiveState;
 use super::page;
-use crate::checkpoint::{Manifest, ModelDir};
-use crate::control::Chronicle;
-use crate::model::Metrics;
-use crate::protocol::Snapshot;
+use crate::distributed::checkpoint::{Manifest, ModelDir, SCORES};
+use crate::distributed::control::TrainingEvent;
+use crate::distributed::protocol::JobStatus;
 use crate::storage::{self, Storage};
 use events::EventFile;
-use lines::LineFile;
+use metrics::MetricsFile;
+pub use metrics::latest_training;
 use mirror::Mirror;
+pub use scores::Score;
+use scores::ScoreReader;
 
 const REPORT: &str = "report.html";
 /// Beyond this many waiting entries, those that only add a point or a note are dropped.
 const MAX_WAITING: usize = 1024;
 /// How long an exiting process waits for the files.
 const FLUSH_LIMIT: Duration = Duration::from_secs(5);
-/// After making histograms, the next wait this many times as long as those took.
-const HISTOGRAM_REST: u32 = 200;
+/// Histograms, and looks for new scores, lie this many times as far apart as they take.
+const PAUSE_FACTOR: u32 = 200;
+
+/// Whether this file of a `model_dir` holds curves or scores.
+pub fn is_of_curves(name: &str) -> bool {
+    name == metrics::NAME || name.starts_with(events::PREFIX) || name.starts_with(SCORES)
+}
 
 pub enum Entry {
-    Chronicle(Chronicle),
-    Evaluated(u64, Box<Metrics>),
+    TrainingEvent(TrainingEvent),
+    Evaluated(u64, Value),
 }
 
 pub struct Recorder {
@@ -51,24 +59,27 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(board: Arc<Board>) -> Result<Self> {
+    pub fn start(live: Arc<LiveState>) -> Result<Self> {
         let (entries, queue) = mpsc::channel::<(Entry, SystemTime)>();
         let (finishing, finished) = mpsc::channel();
         let waiting = Arc::new(AtomicUsize::new(0));
         let count = waiting.clone();
         let write = move || {
-            let (mut writer, _finishing) = (Writer::new(board), finishing);
+            let (mut writer, _finishing) = (Writer::new(live), finishing);
             loop {
-                match queue.recv_timeout(mirror::PAUSE) {
+                match queue.recv_timeout(scores::SHORTEST_PAUSE) {
                     Ok((entry, time)) => {
                         let time = time.duration_since(SystemTime::UNIX_EPOCH);
-                        writer.take(entry, time.unwrap_or_default().as_millis() as f64 / 1e3);
+                        let seconds = time.unwrap_or_default().as_millis() as f64 / 1e3;
+                        let written = writer.write(entry, seconds);
+                        writer.warn_once(written);
                         count.fetch_sub(1, Ordering::Relaxed);
                     }
                     Err(mpsc::RecvTimeoutError::Timeout) => {}
-                    Err(mpsc::RecvTimeoutError::Disconnected) => return writer.copy_out(|_| true),
+                    Err(mpsc::RecvTimeoutError::Disconnected) => return writer.upload(|_| true),
                 }
-                writer.copy_out(Mirror::is_due);
+                writer.upload(Mirror::is_due);
+                writer.look_for_scores();
             }
         };
         let thread = std::thread::Builder::new().name("monitor-files".into());
@@ -83,8 +94,10 @@ impl Recorder {
     pub fn add(&self, entry: Entry) {
         let is_needed = matches!(
             entry,
-            Entry::Chronicle(
-                Chronicle::Claimed { .. } | Chronicle::Resumed(_) | Chronicle::Ended(_)
+            Entry::TrainingEvent(
+                TrainingEvent::Claimed { .. }
+                    | TrainingEvent::Resumed(_)
+                    | TrainingEvent::Ended { .. }
             )
         );
         let has_room = self.waiting.load(Ordering::Relaxed) < MAX_WAITING;
@@ -104,67 +117,143 @@ impl Drop for Recorder {
     }
 }
 
-/// One term of leadership.
-struct Term {
+/// The files of one generation.
+struct LeaderFiles {
     storage: Arc<dyn Storage>,
     mirror: Option<Mirror>,
     generation: u64,
-    lines: LineFile,
+    metrics: MetricsFile,
     events: EventFile,
+    scores: ScoreReader,
     /// A checkpoint that has no histograms yet.
-    undrawn: Option<Arc<Manifest>>,
+    pending: Option<Arc<Manifest>>,
 }
 
-impl Term {
-    fn model_dir(&self) -> ModelDir {
-        ModelDir::new(self.storage.clone())
+impl LeaderFiles {
+    fn open(model_dir: &Path, generation: u64) -> Result<Self> {
+        let storage = storage::open(model_dir);
+        let mirror = storage::is_remote(model_dir)
+            .then(|| Mirror::new(&*storage, metrics::NAME))
+            .transpose()?;
+        let folder = mirror.as_ref().map_or(model_dir, Mirror::folder);
+        Ok(Self {
+            metrics: MetricsFile::new(folder),
+            events: EventFile::new(folder, generation),
+            scores: ScoreReader::default(),
+            storage,
+            mirror,
+            generation,
+            pending: None,
+        })
     }
 
-    /// A leader that wakes from a freeze must not replace its successor's files.
+    /// A leader that wakes from a pause must not replace its successor's files.
     fn is_superseded(&self) -> Result<bool> {
-        let latest = self.model_dir().latest_claim()?;
-        Ok(latest.is_some_and(|(generation, ..)| generation > self.generation))
+        let last = ModelDir::new(self.storage.clone()).last_generation()?;
+        Ok(last > Some(self.generation))
+    }
+
+    fn resume(&mut self, step: u64, time: f64, live: &LiveState) -> Result<()> {
+        self.pending.take_if(|saved| saved.ledger.count() > step);
+        let restarted = self.events.restart(step, time);
+        let history = self.metrics.rewind(step)?;
+        *live.history.lock() = history;
+        self.scores = ScoreReader::default();
+        restarted.and(self.scores.read(&*self.storage, step, live))
+    }
+
+    fn append(&mut self, record: &MetricRecord, live: &LiveState) -> Result<()> {
+        if self.metrics.repeats(record) {
+            return Ok(());
+        }
+        live.history.lock().add(record);
+        let appended = self.metrics.append(record);
+        self.events.scalars(record).and(appended)
+    }
+
+    /// Sets `next` to the earliest time for more of them.
+    fn write_histograms(&mut self, time: f64, next: &mut Instant) -> Result<()> {
+        let Some(manifest) = self.pending.take() else {
+            return Ok(());
+        };
+        let began = Instant::now();
+        let made = histograms::of_checkpoint(&ModelDir::new(self.storage.clone()), &manifest);
+        *next = Instant::now() + began.elapsed() * PAUSE_FACTOR;
+        match made {
+            Ok(made) => return self.events.histograms(manifest.ledger.count(), time, made),
+            // It may have been pruned meanwhile.
+            Err(error) => debug!("no histograms of checkpoint {}: {error:#}", manifest.name),
+        }
+        Ok(())
+    }
+
+    /// Like the summary, a report is there only while the job is not running.
+    fn remove_report(&self) -> Result<()> {
+        if self.is_superseded()? {
+            return Ok(());
+        }
+        let deleted = self.storage.delete(REPORT);
+        deleted.with_context(|| format!("cannot delete {}/{REPORT}", self.storage.describe()))
+    }
+
+    fn write_report(&mut self, status: &JobStatus, live: &LiveState) -> Result<()> {
+        if self.is_superseded()? {
+            return Ok(());
+        }
+        // A leader that never trained has yet to load the curves.
+        if !self.metrics.is_rewound() {
+            let history = self.metrics.rewind(u64::MAX)?;
+            *live.history.lock() = history;
+        }
+        let scored = self.scores.read(&*self.storage, u64::MAX, live);
+        let html = page::saved(status, &live.history.lock());
+        let written = self.storage.put(REPORT, html.as_bytes());
+        written.with_context(|| format!("cannot write {}/{REPORT}", self.storage.describe()))?;
+        scored
     }
 }
 
 struct Writer {
-    board: Arc<Board>,
-    term: Option<Term>,
+    live: Arc<LiveState>,
+    files: Option<LeaderFiles>,
     next_histograms: Instant,
     has_warned: bool,
 }
 
 impl Writer {
-    fn new(board: Arc<Board>) -> Self {
+    fn new(live: Arc<LiveState>) -> Self {
         Self {
-            board,
-            term: None,
+            live,
+            files: None,
             next_histograms: Instant::now(),
             has_warned: false,
         }
     }
 
-    fn take(&mut self, entry: Entry, time: f64) {
-        let written = self.write(entry, time);
-        self.note(written);
-    }
-
-    fn copy_out(&mut self, is_time: impl Fn(&Mirror) -> bool) {
-        let is_wanted = |term: &&mut Term| {
-            term.lines.is_rewound() && term.mirror.as_ref().is_some_and(&is_time)
+    fn upload(&mut self, is_time: impl Fn(&Mirror) -> bool) {
+        let is_wanted = |files: &&mut LeaderFiles| {
+            files.metrics.is_rewound() && files.mirror.as_ref().is_some_and(&is_time)
         };
-        let Some(term) = self.term.as_mut().filter(is_wanted) else {
+        let Some(files) = self.files.as_mut().filter(is_wanted) else {
             return;
         };
-        let copied = match (term.is_superseded(), &mut term.mirror) {
-            (Ok(false), Some(mirror)) => mirror.copy(&*term.storage),
+        let copied = match (files.is_superseded(), &mut files.mirror) {
+            (Ok(false), Some(mirror)) => mirror.copy(&*files.storage),
             (Err(error), _) => Err(error),
-            _ => return self.term = None,
+            _ => return self.files = None,
         };
-        self.note(copied);
+        self.warn_once(copied);
     }
 
-    fn note(&mut self, outcome: Result<()>) {
+    fn look_for_scores(&mut self) {
+        let is_due = |files: &&mut LeaderFiles| files.metrics.is_rewound() && files.scores.is_due();
+        if let Some(files) = self.files.as_mut().filter(is_due) {
+            let read = files.scores.read(&*files.storage, u64::MAX, &self.live);
+            self.warn_once(read);
+        }
+    }
+
+    fn warn_once(&mut self, outcome: Result<()>) {
         if let Err(error) = outcome {
             match std::mem::replace(&mut self.has_warned, true) {
                 false => warn!("training goes on, but its curves will have gaps: {error:#}"),
@@ -174,124 +263,66 @@ impl Writer {
     }
 
     fn write(&mut self, entry: Entry, time: f64) -> Result<()> {
-        let line = |kind, step, values| Line {
+        if let Entry::TrainingEvent(TrainingEvent::Claimed {
+            model_dir,
+            generation,
+        }) = &entry
+        {
+            self.files = None;
+            self.files = Some(LeaderFiles::open(Path::new(model_dir), *generation)?);
+        }
+        let (Some(files), live) = (&mut self.files, &*self.live) else {
+            return Ok(());
+        };
+        let record = |kind, step, values| MetricRecord {
             kind,
             step,
             time,
             values,
         };
-        let entry = match entry {
-            Entry::Chronicle(entry) => entry,
+        let event = match entry {
+            Entry::TrainingEvent(event) => event,
             Entry::Evaluated(step, metrics) => {
-                let mut values = Map::new();
-                flatten(String::new(), serde_json::to_value(metrics)?, &mut values);
-                values.shift_remove("rows");
-                return self.append(&line(Kind::Eval, step, values));
+                return files.append(&record(Kind::Eval, step, plotted(metrics)), live);
             }
         };
-        match entry {
-            Chronicle::Claimed {
-                model_dir,
-                generation,
-            } => {
-                self.term = None;
-                let model_dir = Path::new(&model_dir);
-                let storage = storage::open(model_dir);
-                let mirror = storage::is_remote(model_dir)
-                    .then(|| Mirror::new(&*storage, lines::NAME))
-                    .transpose()?;
-                let folder = mirror.as_ref().map_or(model_dir, Mirror::folder);
-                self.term = Some(Term {
-                    lines: LineFile::new(folder),
-                    events: EventFile::new(folder, generation),
-                    storage,
-                    mirror,
-                    generation,
-                    undrawn: None,
-                });
-                Ok(())
-            }
-            Chronicle::Resumed(step) => self.resume(step, time),
-            Chronicle::Trained { step, values } => {
+        match event {
+            TrainingEvent::Claimed { .. } => files.remove_report()?,
+            TrainingEvent::Resumed(_) if files.is_superseded()? => self.files = None,
+            TrainingEvent::Resumed(step) => files.resume(step, time, live)?,
+            TrainingEvent::Trained { step, values } => {
                 let values = values.into_iter().map(|(name, value)| (name, value.into()));
-                self.append(&line(Kind::Train, step, values.collect()))
+                files.append(&record(Kind::Train, step, values.collect()), live)?;
             }
-            Chronicle::Happened { step, text } => {
+            TrainingEvent::Happened { step, text } => {
                 let values = Map::from_iter([("text".into(), text.into())]);
-                self.append(&line(Kind::Event, step, values))
+                files.append(&record(Kind::Event, step, values), live)?;
             }
-            Chronicle::Saved(manifest) => {
-                if let Some(term) = &mut self.term {
-                    term.undrawn = Some(manifest);
-                }
-                match Instant::now() >= self.next_histograms {
-                    true => self.draw_histograms(time),
-                    false => Ok(()),
+            TrainingEvent::Saved(manifest) => {
+                files.pending = Some(manifest);
+                if Instant::now() >= self.next_histograms {
+                    files.write_histograms(time, &mut self.next_histograms)?;
                 }
             }
-            Chronicle::Ended(snapshot) => {
-                let reported = self.report(&snapshot);
-                self.draw_histograms(time).and(reported)
+            TrainingEvent::Ended {
+                has_summary: false, ..
+            } => {}
+            TrainingEvent::Ended { status, .. } => {
+                let reported = files.write_report(&status, live);
+                files.write_histograms(time, &mut self.next_histograms)?;
+                reported?;
             }
         }
+        Ok(())
     }
+}
 
-    fn resume(&mut self, step: u64, time: f64) -> Result<()> {
-        let Some(term) = &mut self.term else {
-            return Ok(());
-        };
-        if term.is_superseded()? {
-            self.term = None;
-            return Ok(());
-        }
-        term.undrawn.take_if(|saved| saved.ledger.count() > step);
-        let restarted = term.events.restart(step, time);
-        let history = term.lines.rewind(step)?;
-        *self.board.history.lock() = history;
-        restarted
-    }
-
-    fn append(&mut self, line: &Line) -> Result<()> {
-        let Some(term) = self.term.as_mut().filter(|term| !term.lines.repeats(line)) else {
-            return Ok(());
-        };
-        self.board.history.lock().add(line);
-        let appended = term.lines.append(line);
-        term.events.scalars(line).and(appended)
-    }
-
-    fn draw_histograms(&mut self, time: f64) -> Result<()> {
-        let Some(term) = &mut self.term else {
-            return Ok(());
-        };
-        let Some(manifest) = term.undrawn.take() else {
-            return Ok(());
-        };
-        let began = Instant::now();
-        let drawn = histograms::of_checkpoint(&term.model_dir(), &manifest);
-        self.next_histograms = Instant::now() + began.elapsed() * HISTOGRAM_REST;
-        match drawn {
-            Ok(drawn) => term.events.histograms(manifest.ledger.count(), time, drawn),
-            // It may have been pruned meanwhile.
-            Err(error) => {
-                debug!("no histograms of checkpoint {}: {error:#}", manifest.name);
-                Ok(())
-            }
-        }
-    }
-
-    fn report(&mut self, snapshot: &Snapshot) -> Result<()> {
-        // A leader that never trained has not loaded the curves, and leaves the old report.
-        let Some(term) = self.term.as_ref().filter(|term| term.lines.is_rewound()) else {
-            return Ok(());
-        };
-        if term.is_superseded()? {
-            return Ok(());
-        }
-        let html = page::saved(snapshot, &self.board.history.lock());
-        let written = term.storage.put(REPORT, html.as_bytes());
-        written.with_context(|| format!("cannot write {}/{REPORT}", term.storage.describe()))
-    }
+/// The numbers of an evaluation that get a curve.
+fn plotted(metrics: Value) -> Map<String, Value> {
+    let mut values = Map::new();
+    flatten(String::new(), metrics, &mut values);
+    values.shift_remove("rows");
+    values
 }
 
 /// The numbers in nested objects, under their paths.

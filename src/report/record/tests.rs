@@ -2,43 +2,52 @@ use std::fs;
 use std::path::Path;
 
 use super::*;
-use crate::checkpoint::Claim;
+use crate::distributed::checkpoint::Claim;
 
 /// A leader that has claimed `folder` and goes on from `step`.
 fn leader(folder: &Path, step: u64) -> Writer {
-    let claim = Claim {
-        leader: "a test".into(),
-        cluster: "one".into(),
-        nonce: "n".into(),
-    };
-    let claimed = ModelDir::new(storage::open(folder)).claim(&claim);
+    let claimed = ModelDir::at(folder).claim(&Claim::default());
     let (model_dir, generation) = (folder.display().to_string(), claimed.unwrap().0);
     let mut writer = Writer::new(Arc::default());
-    tell(
+    send(
         &mut writer,
-        Chronicle::Claimed {
+        TrainingEvent::Claimed {
             model_dir,
             generation,
         },
     );
-    tell(&mut writer, Chronicle::Resumed(step));
+    send(&mut writer, TrainingEvent::Resumed(step));
     writer
 }
 
-fn tell(writer: &mut Writer, entry: Chronicle) {
-    writer.write(Entry::Chronicle(entry), 1.0).unwrap();
+fn send(writer: &mut Writer, event: TrainingEvent) {
+    writer.write(Entry::TrainingEvent(event), 1.0).unwrap();
+}
+
+fn end(writer: &mut Writer) {
+    let (status, has_summary) = (Box::default(), true);
+    send(
+        writer,
+        TrainingEvent::Ended {
+            status,
+            has_summary,
+        },
+    );
 }
 
 fn train(writer: &mut Writer, steps: &[u64]) {
     for &step in steps {
         let values = vec![("loss".into(), 0.5)];
-        tell(writer, Chronicle::Trained { step, values });
+        send(writer, TrainingEvent::Trained { step, values });
     }
 }
 
 fn evaluate(writer: &mut Writer, step: u64) {
     writer
-        .write(Entry::Evaluated(step, Box::default()), 1.0)
+        .write(
+            Entry::Evaluated(step, serde_json::json!({"rows": 0, "loss": 0.0})),
+            1.0,
+        )
         .unwrap();
 }
 
@@ -46,7 +55,7 @@ fn steps(folder: &Path, kind: Kind) -> Vec<u64> {
     let text = fs::read_to_string(folder.join("metrics.jsonl")).unwrap();
     let lines = text
         .lines()
-        .map(|line| serde_json::from_str::<Line>(line).unwrap());
+        .map(|line| serde_json::from_str::<MetricRecord>(line).unwrap());
     lines
         .filter(|line| line.kind == kind)
         .map(|line| line.step)
@@ -60,13 +69,13 @@ fn a_rollback_removes_later_numbers_and_keeps_events() {
     train(&mut writer, &[10, 20, 30]);
     evaluate(&mut writer, 30);
     let (step, text) = (31, "lost ps 0".into());
-    tell(&mut writer, Chronicle::Happened { step, text });
-    tell(&mut writer, Chronicle::Resumed(20));
+    send(&mut writer, TrainingEvent::Happened { step, text });
+    send(&mut writer, TrainingEvent::Resumed(20));
     train(&mut writer, &[25]);
     assert_eq!(steps(folder.path(), Kind::Train), [10, 20, 25]);
     assert!(steps(folder.path(), Kind::Eval).is_empty());
     assert_eq!(steps(folder.path(), Kind::Event), [31]);
-    let shown = serde_json::to_value(&*writer.board.history.lock()).unwrap();
+    let shown = serde_json::to_value(&*writer.live.history.lock()).unwrap();
     let points = serde_json::json!([[10, 0.5], [20, 0.5], [25, 0.5]]);
     assert_eq!(shown["curves"]["train/loss"]["points"], points);
 }
@@ -87,11 +96,35 @@ fn a_deposed_leader_cannot_spoil_its_successors_files() {
     evaluate(&mut new, 10);
     train(&mut new, &[20]);
     train(&mut old, &[11]);
-    tell(&mut old, Chronicle::Ended(Box::default()));
-    tell(&mut old, Chronicle::Resumed(0));
+    end(&mut old);
+    send(&mut old, TrainingEvent::Resumed(0));
     assert_eq!(steps(folder.path(), Kind::Train), [10, 20]);
     assert_eq!(steps(folder.path(), Kind::Eval), [10]);
     assert!(!folder.path().join(REPORT).exists());
-    tell(&mut new, Chronicle::Ended(Box::default()));
+    end(&mut new);
     assert!(folder.path().join(REPORT).exists());
+    leader(folder.path(), 20);
+    assert!(!folder.path().join(REPORT).exists());
+}
+
+#[test]
+fn the_evaluators_scores_are_shown_but_not_those_of_undone_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let score = |name: &str, step: u64| {
+        let score = serde_json::json!({"global_step": step, "eval": {"rows": 9, "loss": 0.25}});
+        let (storage, name) = (storage::open(folder.path()), format!("scores/{name}.json"));
+        storage.put(&name, score.to_string().as_bytes()).unwrap();
+    };
+    score("000001-000001", 10);
+    score("000001-000002", 30);
+    fs::write(folder.path().join("scores/000001-000003.json"), "{").unwrap();
+    let mut writer = leader(folder.path(), 10);
+    score("000002-000001", 20);
+    end(&mut writer);
+    let shown = serde_json::to_value(&*writer.live.history.lock()).unwrap();
+    let curve = serde_json::json!({"points": [[10, 0.25], [20, 0.25]], "latest": 0.25});
+    assert_eq!(
+        shown["curves"],
+        serde_json::json!({"evaluator/loss": curve})
+    );
 }

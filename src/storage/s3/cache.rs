@@ -15,10 +15,10 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use super::settings;
 
 const DEFAULT_MB: u64 = 4096;
-/// A process that fetches for longer may be frozen, so others stop waiting for it.
+/// A process that fetches for longer may be suspended, so others stop waiting for it.
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
 const WAIT_PAUSE: Duration = Duration::from_millis(2);
-/// A process tidies up whenever it has added this share of the limit.
+/// A process evicts whenever it has added this share of the limit.
 const SWEEPS: u64 = 32;
 const DISK_BLOCK: u64 = 4096;
 const CHECKSUM_BYTES: usize = 8;
@@ -93,7 +93,7 @@ impl Cache {
             return Ok(bytes);
         }
         let bytes = fetch()?;
-        self.make_room(length);
+        self.evict(length);
         let written = file
             .set_len(0)
             .and_then(|()| file.write_all(&bytes))
@@ -105,7 +105,7 @@ impl Cache {
     }
 
     /// Deletes what was used longest ago.
-    fn make_room(&self, length: u64) {
+    fn evict(&self, length: u64) {
         let added = length + DISK_BLOCK;
         if self.unswept.fetch_add(added, Ordering::Relaxed) + added < self.limit / SWEEPS {
             return;
@@ -165,10 +165,8 @@ mod tests {
     #[test]
     fn a_range_is_fetched_once_unless_it_is_damaged_or_crowded_out() {
         let parent = tempfile::tempdir().unwrap();
-        let (cache, fetches) = (
-            Cache::inside(parent.path(), 1_000_000).unwrap(),
-            AtomicU64::new(0),
-        );
+        let cache = Cache::inside(parent.path(), 1_000_000).unwrap();
+        let fetches = AtomicU64::new(0);
         let get = |key: u8| {
             let fetch = || {
                 fetches.fetch_add(1, Ordering::Relaxed);

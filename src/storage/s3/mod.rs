@@ -2,20 +2,23 @@
 
 mod bucket;
 mod cache;
-mod hold;
+mod errors;
+mod listing;
 mod object;
 mod settings;
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use object_store::PutMode;
 
-use super::place::{self, SCHEME};
-use super::{Entry, Hold, Storage};
+use super::paths::{self, SCHEME};
+use super::{Entry, LockGuard, Storage, heartbeat, unless_missing};
 use bucket::Bucket;
+pub use bucket::outages;
 pub use object::Object;
 
 #[derive(Clone)]
@@ -28,9 +31,36 @@ pub struct S3 {
 impl S3 {
     /// Asks nothing of the server until it is used.
     pub fn new(path: &Path) -> Self {
-        let (bucket, key) = place::split(path);
+        let (bucket, key) = paths::split(path);
         let prefix = if key.is_empty() { key } else { key + "/" };
         Self { bucket, prefix }
+    }
+
+    pub fn list_with_times(&self, prefix: &str) -> io::Result<Vec<(Entry, SystemTime)>> {
+        let folder = &prefix[..prefix.rfind('/').map_or(0, |slash| slash + 1)];
+        let objects = self.bucket()?.list(&self.key(folder))?;
+        let mut found: Vec<_> = objects
+            .iter()
+            .filter_map(|object| {
+                let name = object.location.as_ref().strip_prefix(&self.prefix)?;
+                let entry = Entry {
+                    name: name.into(),
+                    size: object.size,
+                };
+                let nanos = object.last_modified.timestamp_nanos_opt().unwrap_or(0);
+                let time = UNIX_EPOCH + Duration::from_nanos(nanos.max(0) as u64);
+                name.starts_with(prefix).then_some((entry, time))
+            })
+            .collect();
+        found.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        // Consoles and Hadoop mark a folder with an empty object of its name.
+        let is_marker = |entry: &Entry| {
+            let inside = format!("{}/", entry.name);
+            let next = found.get(found.partition_point(|(other, _)| other.name < inside));
+            next.is_some_and(|(next, _)| next.name.starts_with(&inside))
+        };
+        let is_file = |(entry, _): &&(Entry, _)| entry.size > 0 || !is_marker(entry);
+        Ok(found.iter().filter(is_file).cloned().collect())
     }
 
     fn bucket(&self) -> io::Result<Arc<Bucket>> {
@@ -46,32 +76,15 @@ impl S3 {
     }
 }
 
+/// The text of the first element with this name in a server's answer, still escaped.
+fn element<'a>(xml: &'a str, name: &str) -> Option<&'a str> {
+    xml.split_once(&format!("<{name}>"))?.1.split('<').next()
+}
+
 impl Storage for S3 {
     fn list(&self, prefix: &str) -> io::Result<Vec<Entry>> {
-        let folder = &prefix[..prefix.rfind('/').map_or(0, |slash| slash + 1)];
-        let objects = self.bucket()?.list(&self.key(folder))?;
-        let mut found: Vec<_> = objects
-            .iter()
-            .filter_map(|object| {
-                let name = object.location.as_ref().strip_prefix(&self.prefix)?;
-                name.starts_with(prefix).then(|| Entry {
-                    name: name.into(),
-                    size: object.size,
-                })
-            })
-            .collect();
-        found.sort_by(|a, b| a.name.cmp(&b.name));
-        // Consoles and Hadoop mark a folder with an empty object of its name.
-        let is_marker = |entry: &Entry| {
-            let inside = format!("{}/", entry.name);
-            let next = found.get(found.partition_point(|other| other.name < inside));
-            next.is_some_and(|next| next.name.starts_with(&inside))
-        };
-        Ok(found
-            .iter()
-            .filter(|entry| entry.size > 0 || !is_marker(entry))
-            .cloned()
-            .collect())
+        let found = self.list_with_times(prefix)?;
+        Ok(found.into_iter().map(|(entry, _)| entry).collect())
     }
 
     fn read(&self, name: &str) -> io::Result<Bytes> {
@@ -92,18 +105,15 @@ impl Storage for S3 {
     }
 
     fn delete(&self, name: &str) -> io::Result<()> {
-        match self.bucket()?.delete(&self.key(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            deleted => deleted,
-        }
+        unless_missing(self.bucket()?.delete(&self.key(name))).map(drop)
     }
 
-    fn hold(&self, name: &str) -> io::Result<Hold> {
-        hold::hold(self, name)
+    fn lock(&self, name: &str) -> io::Result<LockGuard> {
+        heartbeat::lock(self, name)
     }
 
-    fn is_held(&self, name: &str) -> io::Result<bool> {
-        hold::is_held(self, name)
+    fn is_locked(&self, name: &str) -> io::Result<bool> {
+        heartbeat::is_locked(self, name)
     }
 
     fn describe(&self) -> String {

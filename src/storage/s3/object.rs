@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 
 use super::bucket::Bucket;
 use super::cache::Cache;
-use crate::storage::place;
+use crate::storage::paths;
 
 /// Readers open a file for each task, and need not ask the server each time.
-const REMEMBERED_FOR: Duration = Duration::from_secs(10);
-const MAX_REMEMBERED: usize = 10_000;
+const METADATA_TTL: Duration = Duration::from_secs(10);
+const MAX_CACHED: usize = 10_000;
 const MAX_REQUEST_BYTES: u64 = 32 << 20;
 
 pub struct Object {
@@ -35,11 +35,11 @@ impl Object {
         if let Some(object) = RECENT
             .lock()
             .get(&url)
-            .filter(|object| object.opened.elapsed() < REMEMBERED_FOR)
+            .filter(|object| object.opened.elapsed() < METADATA_TTL)
         {
             return Ok(object.clone());
         }
-        let (bucket, key) = place::split(path);
+        let (bucket, key) = paths::split(path);
         let bucket = Bucket::named(&bucket)?;
         let found = bucket.head(&key)?;
         let object = Arc::new(Self {
@@ -51,7 +51,7 @@ impl Object {
             size: found.size,
         });
         let mut recent = RECENT.lock();
-        if recent.len() >= MAX_REMEMBERED {
+        if recent.len() >= MAX_CACHED {
             recent.clear();
         }
         recent.insert(url, object.clone());

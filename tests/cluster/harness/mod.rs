@@ -7,12 +7,16 @@ pub mod caller;
 mod endless;
 mod process;
 mod relay;
+pub mod server;
+pub mod store;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
@@ -23,6 +27,9 @@ pub use process::*;
 pub use relay::relay;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gradwell");
+/// The user's own secret, as the processes of every `Folder` find it.
+static USER_SECRET: LazyLock<String> =
+    LazyLock::new(|| format!("{:032x}", getrandom::u64().unwrap()));
 /// Below the ports that the kernel hands out, so that a port stays free across a restart.
 const PORTS: std::ops::Range<u32> = 10_000..32_000;
 
@@ -44,11 +51,15 @@ pub fn free_address() -> String {
 
 /// The working directory of a test's processes, with `configs/` and `data/` linked into it.
 /// The helpers here take the job's `model_dir` to be `model`.
-pub struct Folder(TempDir);
+/// The second folder is their `XDG_STATE_HOME`, so that none writes to the real home folder.
+pub struct Folder(TempDir, TempDir);
 
 impl Folder {
     pub fn new() -> Self {
-        let folder = Self(TempDir::new().unwrap());
+        let folder = Self(TempDir::new().unwrap(), TempDir::new().unwrap());
+        let token = folder.1.path().join("gradwell/token");
+        folder.write(token.to_str().unwrap(), &*USER_SECRET);
+        fs::set_permissions(token, fs::Permissions::from_mode(0o600)).unwrap();
         for name in ["configs", "data"] {
             std::os::unix::fs::symlink(repository(name), folder.path(name)).unwrap();
         }
@@ -71,6 +82,7 @@ impl Folder {
         command.args(words.split_whitespace());
         command.current_dir(self.0.path()).env_clear();
         command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.env("XDG_STATE_HOME", self.1.path());
         command
     }
 

@@ -1,0 +1,118 @@
+//! The hooks that decide on evaluations: the best checkpoint, plateaus and early stopping.
+//!
+//! Training stands still at the step being evaluated, so in sync mode each decision falls on the
+//! same step in any cluster. A leader that lacks a decision evaluates again, and comes to the same.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tracing::info;
+
+use crate::distributed::protocol::CheckpointId;
+use crate::job::EvaluateSpec;
+
+/// Kept on the shards and in checkpoints, so that it outlives a leader.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hooks {
+    #[serde(rename = "judge")]
+    pub policy: EvalPolicy,
+    pub recoveries: u64,
+}
+
+impl Hooks {
+    pub fn to_json(&self) -> Value {
+        json!(self)
+    }
+
+    /// Keeps the later of two states of one era.
+    pub fn adopt(&mut self, state: &Value) {
+        let other = Self::deserialize(state).unwrap_or_default();
+        self.recoveries = self.recoveries.max(other.recoveries);
+        if other.policy.evaluated_at() > self.policy.evaluated_at() {
+            self.policy = other.policy;
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    pub metrics: Value,
+    /// With `keep_best`.
+    pub checkpoint: Option<CheckpointId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EvalPolicy {
+    /// The step of the last evaluation, and its result.
+    pub last: Option<(u64, Value)>,
+    pub best: Option<Best>,
+    since_best: u64,
+    since_reduction: u64,
+    pub rate_factor: f32,
+}
+
+impl Default for EvalPolicy {
+    fn default() -> Self {
+        Self {
+            last: None,
+            best: None,
+            since_best: 0,
+            since_reduction: 0,
+            rate_factor: 1.0,
+        }
+    }
+}
+
+impl EvalPolicy {
+    pub fn evaluated_at(&self) -> Option<u64> {
+        self.last.as_ref().map(|(step, _)| *step)
+    }
+
+    pub fn wants_to_stop(&self, spec: &EvaluateSpec) -> bool {
+        spec.early_stopping
+            .is_some_and(|stopping| self.since_best >= stopping.patience)
+    }
+
+    pub fn kept_best(&self, spec: &EvaluateSpec) -> Option<&Best> {
+        self.best
+            .as_ref()
+            .filter(|best| spec.keep_best && best.checkpoint.is_some())
+    }
+
+    pub fn evaluated(&mut self, spec: &EvaluateSpec, result: Best) {
+        self.last = Some((result.step, result.metrics.clone()));
+        if !spec.decides() {
+            return;
+        }
+        // One that is undefined, like a precision without a positive prediction, is no improvement.
+        let new = spec.score(&result.metrics);
+        let old = self
+            .best
+            .as_ref()
+            .and_then(|best| spec.score(&best.metrics));
+        if new > old.map(|old| old + spec.min_delta) {
+            (self.best, self.since_best, self.since_reduction) = (Some(result), 0, 0);
+            return;
+        }
+        self.since_best += 1;
+        self.since_reduction += 1;
+        if let Some(plateau) = spec
+            .reduce_on_plateau
+            .filter(|p| self.since_reduction >= p.patience)
+        {
+            (self.rate_factor, self.since_reduction) = (self.rate_factor * plateau.factor, 0);
+            info!(
+                "plateau at step {}: learning rates are now times {}",
+                result.step, self.rate_factor
+            );
+        }
+        if self.wants_to_stop(spec) {
+            info!(
+                "stopping early at step {}: {} evaluations without improvement",
+                result.step, self.since_best
+            );
+        }
+    }
+}
