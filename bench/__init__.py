@@ -1,0 +1,1 @@
+"""The measurements. README.md lists them, and `run` starts one."""
