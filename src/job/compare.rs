@@ -1,4 +1,4 @@
-//! Finds the first key in which two jobs differ.
+//! Finds the keys in which two jobs differ.
 
 use std::fmt;
 use std::path::Path;
@@ -88,10 +88,10 @@ impl Job {
         differ("", &self.comparable(), &other.comparable(), &is_free)
     }
 
-    /// The first change from a finished job that would have given another model or other scores.
-    pub fn finished_conflict(&self, stored: &Job) -> Option<Difference> {
+    /// The changes from `stored` that can give another model or other scores.
+    pub fn changes_from(&self, stored: &Job) -> Vec<Difference> {
         let is_free = |key: &str| OPERATIONAL.contains(&key);
-        differ("", &self.comparable(), &stored.comparable(), &is_free)
+        differences("", &self.comparable(), &stored.comparable(), &is_free)
     }
 
     /// Paths count by their last part only, since machines keep files in different folders.
@@ -177,10 +177,19 @@ fn differ(
     theirs: &Value,
     is_free: &dyn Fn(&str) -> bool,
 ) -> Option<Difference> {
+    differences(key, ours, theirs, is_free).into_iter().next()
+}
+
+fn differences(
+    key: &str,
+    ours: &Value,
+    theirs: &Value,
+    is_free: &dyn Fn(&str) -> bool,
+) -> Vec<Difference> {
     let left_open = FILLED_IN.contains(&key) && (ours.is_null() || theirs.is_null());
     let is_inherited = ours.is_null() && is_inherited(key, theirs);
     if ours == theirs || left_open || is_inherited || is_free(key) {
-        return None;
+        return Vec::new();
     }
     let inside = |name: &str| match key {
         "" => name.to_owned(),
@@ -189,23 +198,25 @@ fn differ(
     match (ours, theirs) {
         (Value::Object(a), Value::Object(b)) => a
             .keys()
-            .chain(b.keys())
-            .find_map(|name| differ(&inside(name), &ours[name], &theirs[name], is_free)),
+            .chain(b.keys().filter(|name| !a.contains_key(*name)))
+            .flat_map(|name| differences(&inside(name), &ours[name], &theirs[name], is_free))
+            .collect(),
         (Value::Array(a), Value::Array(b)) if a.iter().chain(b).all(Value::is_object) => {
-            (0..a.len().max(b.len())).find_map(|index| {
+            let of_entry = |index: usize| {
                 let (a, b) = (&ours[index], &theirs[index]);
                 let entry = match a["name"].as_str() {
                     Some(name) if a["name"] == b["name"] => inside(name),
                     _ => format!("{key}[{index}]"),
                 };
-                differ(&entry, a, b, is_free)
-            })
+                differences(&entry, a, b, is_free)
+            };
+            (0..a.len().max(b.len())).flat_map(of_entry).collect()
         }
-        _ => Some(Difference {
+        _ => vec![Difference {
             key: key.into(),
             ours: show(ours),
             theirs: show(theirs),
-        }),
+        }],
     }
 }
 

@@ -25,6 +25,21 @@ fn a_plan_that_ends_before_the_checkpoint_is_refused() {
 }
 
 #[test]
+fn a_resumed_job_lists_each_change_that_affects_the_model() {
+    let folder = Folder::new();
+    stop_midway(&folder);
+    let sets = "optimizer.learning_rate=0.1 train.precision=bf16 checkpoint.keep=2";
+    let log = folder.gradwell(TOY).set(sets).exits(0).log();
+    assert_eq!(log.matches("from here on").count(), 2, "{log}");
+    for change in [
+        "optimizer.learning_rate was 0.0001, and is 0.1",
+        r#"train.precision was "f32", and is "bf16""#,
+    ] {
+        assert!(log.contains(change), "{log}");
+    }
+}
+
+#[test]
 fn a_coordinator_refuses_a_wrong_layer_to_watch_before_any_worker_sees_it() {
     let folder = Folder::new();
     stop_midway(&folder);

@@ -1,7 +1,7 @@
 //! Whether the job that a `model_dir` holds is replaced, goes on, or has finished.
 
 use anyhow::{Context, Result, bail, ensure};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::Executor;
 use super::claim::refuse_other_cluster;
@@ -9,7 +9,7 @@ use super::follow::has_ended;
 use crate::distributed::checkpoint::ModelDir;
 use crate::distributed::control::EARLY_STOPPING;
 use crate::distributed::protocol::Code;
-use crate::job::{DataRoot, Job, WarmStartSpec};
+use crate::job::{DataRoot, Difference, Job, WarmStartSpec};
 use crate::model::Record;
 use crate::warm_start::Source;
 
@@ -81,11 +81,14 @@ pub fn reopen(
         }
         let reached = model_dir.latest(&[])?.map_or(0, |last| last.reached());
         record.survey.plan(&job).refuse_ending_before(reached)?;
+        for Difference { key, ours, theirs } in job.changes_from(&record.job) {
+            info!("{key} was {theirs}, and is {ours} from here on");
+        }
         return Ok(Reopened { job, finished });
     }
     let mut asked = job.clone();
     asked.warm_start = (asked.warm_start).or_else(|| given.warm_start.clone());
-    if let Some(change) = asked.finished_conflict(&record.job) {
+    if let Some(change) = asked.changes_from(&record.job).first() {
         bail!(
             "the job in {path} has already finished, with other settings: {change}; choose another \
              --model_dir to train with these, or raise {} to go on with them",
@@ -174,7 +177,7 @@ impl Executor {
         let root = is_newcomer.then(|| record.data_root(own_root));
         let finished = is_finished(&model_dir, &record, &job, root.as_ref())?
             && (!is_newcomer || model_dir.has_final_model()?);
-        if let Some(change) = job.finished_conflict(&record.job).filter(|_| finished) {
+        if let Some(change) = job.changes_from(&record.job).first().filter(|_| finished) {
             warn!("{change}, in {path}; that has no effect, since the job has finished");
         }
         Ok(finished)

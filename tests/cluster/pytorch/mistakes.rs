@@ -143,7 +143,7 @@ fn edited_code_resumes_only_with_the_same_variables_and_rows() {
         "def dataset(split, args): return torch.ones(20, 2) * int(open('scale').read())",
     );
     folder.write("scale", "1");
-    folder.gradwell(&flags).exits(0);
+    folder.gradwell(&flags).exits(0).never_said("resuming");
     let resume = |flags: &str, code| folder.gradwell(flags).set("train.epochs=2").exits(code);
     folder.write("scale", "2");
     resume(&flags, 2).said("is not the one that the job began with");

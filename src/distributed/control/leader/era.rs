@@ -243,12 +243,13 @@ impl EraState {
                 return Err(Outcome::new(Code::BadInput, message));
             }
             Some(from) => {
-                let verb = if is_rolling_back {
-                    "rolling back to"
-                } else {
-                    "resuming from"
-                };
                 let step = from.ledger.count();
+                let verb = match (is_rolling_back, step) {
+                    (true, _) => "rolling back to",
+                    // It holds the first values of a warm start or a Python model.
+                    (false, 0) => "starting from",
+                    (false, _) => "resuming from",
+                };
                 info!("{verb} checkpoint {}, at step {step}", from.name);
                 hooks.adopt(&from.hooks);
                 load.ledger = from.ledger.clone();
