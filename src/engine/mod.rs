@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use crate::data::{Batch, Survey};
-use crate::job::{Job, WindowKind};
+use crate::job::Job;
 use crate::model::{Gradients, Lookup, ModelDescription, Outputs, TrainOutput, Weights};
 use crate::optim::Rule;
 use native::{Graph, NativeEngine};
@@ -45,11 +45,10 @@ pub struct Window<'a> {
 
 impl Window<'_> {
     /// Where the local schedule stands at a batch, if its optimizer has then made so many `updates`.
-    /// When the change is pushed, the local steps are the training, so they follow the whole job.
     pub fn schedule_step(&self, batch: u64, updates: u64) -> u64 {
-        match self.job.train.window {
-            WindowKind::Change => self.step * u64::from(self.job.train.local_steps) + batch + 1,
-            _ => updates,
+        match self.job.local_schedules_span_the_job() {
+            true => self.step * u64::from(self.job.train.local_steps) + batch + 1,
+            false => updates,
         }
     }
 }

@@ -133,6 +133,11 @@ impl Job {
                     && (kind != Some(OptimizerKind::Adamw) || section.l2.is_none()),
                 "the local steps of a Python model run in torch.optim, which has no ftrl, no l1, and no l2 beside adamw; give train.local_optimizer without them"
             );
+            ensure!(
+                kind != Some(OptimizerKind::Rmsprop)
+                    || section.initial_accumulator.is_none_or(|start| start == 0.0),
+                "the local steps of a Python model run in torch.optim, whose rmsprop starts at 0; give train.local_optimizer without initial_accumulator"
+            );
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, OptimizerKind, OptimizerSpec};
+use super::{Job, OptimizerKind, OptimizerSpec, ScheduleSpec};
 
 /// For the weights' change. DiLoCo's 0.7 and 0.9 overshoot in a run of a few dozen windows.
 const OUTER_RATE: f64 = 1.0;
@@ -49,6 +49,15 @@ impl Job {
         }
     }
 
+    /// Whether the local schedules count the job's batches, and not a worker's own updates. When the
+    /// change is pushed, the local steps are the training.
+    pub fn local_schedules_span_the_job(&self) -> bool {
+        let local = (self.train.local_optimizer.as_ref()).unwrap_or(&self.optimizer);
+        let sections = std::iter::once(local).chain(&local.groups);
+        let mut schedules = sections.flat_map(|section| &section.schedule);
+        self.train.window == WindowKind::Change || schedules.any(ScheduleSpec::follows_the_job)
+    }
+
     /// Else a step is one batch's gradient.
     pub fn has_windows(&self) -> bool {
         self.train.local_steps > 1 || self.train.window == WindowKind::Change
@@ -68,14 +77,7 @@ impl Job {
             window != WindowKind::Accumulate,
             "train.window \"accumulate\" makes no local step; remove train.local_optimizer"
         );
-        local.validate_as("train.local_optimizer", self.is_python())?;
-        let sections = std::iter::once(local).chain(&local.groups);
-        let mut schedules = sections.flat_map(|section| &section.schedule);
-        ensure!(
-            window == WindowKind::Change || !schedules.any(|schedule| schedule.follows_the_job()),
-            "a schedule in train.local_optimizer counts a worker's own steps, so it cannot follow train.epochs; give it decay_steps"
-        );
-        Ok(())
+        local.validate_as("train.local_optimizer", self.is_python())
     }
 }
 

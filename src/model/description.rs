@@ -171,10 +171,7 @@ impl ModelDescription {
         schedule_steps: ScheduleSteps,
     ) -> Vec<Rule> {
         let local = job.local_optimizer();
-        let schedule_steps = match job.train.window {
-            WindowKind::Change => schedule_steps.times(job.train.local_steps.into()),
-            _ => schedule_steps,
-        };
+        let schedule_steps = schedule_steps.times(job.train.local_steps.into());
         let of_shards = (layout.variables.iter().map(|it| &it.rule))
             .chain(layout.tables.iter().map(|it| &it.rule));
         let rules = self

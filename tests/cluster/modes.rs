@@ -109,6 +109,27 @@ fn a_window_pushes_its_change_to_nesterov_or_accumulates() {
 }
 
 #[test]
+fn a_local_decay_without_a_length_spans_the_job() {
+    let rate = |progress: f64| 0.05 * (1.0 + (std::f64::consts::PI * progress).cos()) / 2.0;
+    let mut sum = 0.0;
+    for window in 0..4 {
+        let (mut local, mut mean) = (sum, 0.0);
+        for batch in 0..3 {
+            mean += (local - 100.0) / 3.0;
+            local -= 2.0 * rate(f64::from(3 * window + batch) / 12.0) * (local - 100.0);
+        }
+        sum -= 2.0 * rate(f64::from(window) / 4.0) * mean;
+    }
+    for mode in ["async", "sync"] {
+        let sets = format!(
+            "optimizer.learning_rate=0.05 optimizer.schedule.type=cosine train.max_steps=4 \
+             train.local_steps=3 train.mode={mode}"
+        );
+        assert_close(toy("toy", 1, &sets), sum, mode);
+    }
+}
+
+#[test]
 fn a_windows_change_holds_the_tables_rows_and_has_the_same_bits_on_any_cluster() {
     let folder = Folder::new();
     let flags =

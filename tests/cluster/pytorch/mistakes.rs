@@ -46,6 +46,10 @@ fn keys_that_do_not_fit_a_python_model_are_refused_without_python() {
             "train.local_steps=2 optimizer.type=ftrl",
             "which has no ftrl",
         ),
+        (
+            "train.local_steps=2 optimizer.type=rmsprop optimizer.initial_accumulator=1",
+            "whose rmsprop starts at 0",
+        ),
         ("", "cannot read"),
     ] {
         folder
