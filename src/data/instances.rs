@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::batch::Batch;
 use super::encode::Encoder;
-use super::format::{InstanceParser, ParsedRow, Picture, RawRecord, Room, show, unless_it_panics};
+use super::format::{InstanceParser, ParsedRow, Picture, RawRecord, Room, show};
 use super::images::{DecodeOptions, Image};
 use super::source::data_of;
 use super::survey::Survey;
@@ -115,22 +115,19 @@ impl InstanceEncoder {
     }
 
     fn cell_of(&self, picture: Picture, images: &mut Vec<Arc<Image>>) -> Result<Vec<u8>, String> {
-        let decoded = |decode: &dyn Fn() -> Result<Image>| match unless_it_panics(decode) {
-            Some(image) => image.map_err(|error| format!("{error:#}")),
-            None => Err("its bytes are not a valid image".into()),
-        };
+        let decoded = |image: Result<Image>| image.map_err(|error| format!("{error:#}"));
         let Some((shape, options)) = &self.idx else {
             let (Picture::File(bytes), Some(cache)) = (picture, self.encoder.image_cache()) else {
                 return Err(
                     r#"it holds a list; send an image file's bytes as {"b64": "..."}"#.into(),
                 );
             };
-            images.push(decoded(&|| cache.decode_bytes(&bytes))?.into());
+            images.push(decoded(cache.decode_bytes(&bytes))?.into());
             return Ok(DECODED.into());
         };
         let pixels = match picture {
             Picture::Pixels(pixels) => pixels,
-            Picture::File(bytes) => decoded(&|| Image::decode(&bytes, shape, options))?
+            Picture::File(bytes) => decoded(Image::decode(&bytes, shape, options))?
                 .bytes()
                 .into(),
         };

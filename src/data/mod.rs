@@ -9,6 +9,7 @@ mod dataset;
 mod encode;
 mod fetch;
 mod format;
+mod guard;
 pub mod images;
 mod instances;
 mod open_file;
@@ -20,7 +21,7 @@ mod spill;
 mod stream;
 mod survey;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use batch::{Batch, Input, Items, Ragged};
 pub use dataset::Dataset;
@@ -29,10 +30,11 @@ pub use encode::{
 };
 pub use format::{
     BOOLEANS, CROSS_HALVES, DATE_FORMATS, DELIMITERS, Hints, ITEM_MARK, MAX_EXACT_FLOAT, NameIndex,
-    NumberError, NumberFormat, PATH_COLUMN, TIMESTAMP_FORMATS, compose, date_part, is_guarded,
-    is_infinity, is_number_or_truth, is_total, keys_of, loose, missing_numbers, missing_words,
+    NumberError, NumberFormat, PATH_COLUMN, TIMESTAMP_FORMATS, compose, date_part, is_infinity,
+    is_number_or_truth, is_total, keys_of, loose, missing_numbers, missing_times, missing_words,
     read_clock, read_id, read_offset, read_other_form, split_list, widen, words,
 };
+pub use guard::is_guarded;
 pub use instances::{BadInstance, InstanceEncoder};
 pub use sample::{READ_BYTES, Sample, SampleRow};
 pub use schema::{InputKind, InputSchema, LabelSchema, Schema};

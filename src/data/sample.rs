@@ -47,6 +47,7 @@ pub struct Sample {
     /// `None` for delimited text, which has a `delimiter` instead.
     pub format: Option<Format>,
     pub delimiter: Option<char>,
+    pub has_workbooks: bool,
     /// In file order.
     pub rows: Vec<SampleRow>,
     /// The rows of all files; an estimate if only parts were read.
@@ -87,7 +88,11 @@ impl Sample {
                 .add_file(file, hints, budget)
                 .with_context(|| context(file))?;
         }
-        ensure!(sampler.seen > 0, "{} has no rows of data", path.display());
+        let nothing = || format!("{} has no rows of data", path.display());
+        ensure!(
+            sampler.seen > 0,
+            sampler.sample.first_broken.unwrap_or_else(nothing)
+        );
         sampler.kept.sort_by_key(|(number, _)| *number);
         let total_rows = (sampler.seen as f64 * (bytes as f64 / bytes_read as f64)).round() as u64;
         Ok(Self {
@@ -131,6 +136,7 @@ impl Sampler {
         }
         if let Some((mut sheet, layout)) = Sheet::open(&input, &file.path, &hints)? {
             let fields = self.start_file(file, &layout)?;
+            self.sample.has_workbooks = true;
             self.add_rows(|record| Ok(sheet.read(record)), &layout, &fields, true)?;
             return Ok(file.size);
         }

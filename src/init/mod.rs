@@ -78,7 +78,7 @@ fn job_for(
     let has_header = flags
         .header
         .or((!flags.columns.is_empty()).then_some(false));
-    let hints = Hints {
+    let mut hints = Hints {
         names: Vec::from_iter((has_header != Some(false)).then(|| label.into())),
         has_header,
         widths: Vec::from_iter(Some(flags.columns.len()).filter(|&count| count > 0)),
@@ -87,6 +87,10 @@ fn job_for(
         ..Hints::default()
     };
     let mut table = SampleTable::new(Sample::take(path, &hints)?, label, flags)?;
+    if table.sample.has_workbooks && table.number_format.units.iter().any(|unit| unit == "%") {
+        hints.drops_percent_signs = true;
+        table = SampleTable::new(Sample::take(path, &hints)?, label, flags)?;
+    }
     let label = label::infer(&mut table, flags.task)?;
     let is_overruled = |name: &String| flags.skip.contains(name) || flags.category.contains(name);
     let images = images::in_table(&table).filter(|(column, _)| !is_overruled(column));

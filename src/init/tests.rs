@@ -19,7 +19,7 @@ fn noise(row: u64, below: u64) -> u64 {
 }
 
 /// Also proves that training can read the table with the job.
-fn try_init(text: &str, label: &str, corrections: Corrections) -> Result<Value> {
+fn try_init(text: impl AsRef<[u8]>, label: &str, corrections: Corrections) -> Result<Value> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("table.csv");
     std::fs::write(&path, text).unwrap();
@@ -241,6 +241,27 @@ fn a_table_without_a_header_is_named_by_position() {
         assert_eq!(data["label"]["column"], "column_3");
     }
     assert!(refusal(&text, "y").contains("give a position from 1 to 3"));
+}
+
+#[test]
+fn a_workbook_with_percentages_as_text_and_as_numbers_gives_the_job_of_its_csv() {
+    use crate::data::tests::typed_files::{Cell, csv, edited_xlsx};
+    let with = |share: fn(u64) -> Cell| {
+        let column = |cell: &dyn Fn(u64) -> Cell| Vec::from_iter((0..60).map(cell));
+        [
+            ("share", column(&|row| share(1 + noise(row, 97)))),
+            (
+                "rate",
+                column(&|row| Cell::Text(format!("{}%", noise(row, 89)))),
+            ),
+            ("y", column(&|row| Cell::Int(row as i64 % 2))),
+        ]
+    };
+    let text = csv(&with(|share| Cell::Text(format!("{share}%"))));
+    let numbers = with(|share| Cell::Double(share as f64 / 100.0));
+    let workbook = edited_xlsx(&numbers, |xml| xml.replace("><v>0.", r#"s="2"><v>0."#));
+    let [text, workbook] = [text, workbook].map(|file| try_init(file, "y", Corrections::default()));
+    assert_eq!(text.unwrap()["features"], workbook.unwrap()["features"]);
 }
 
 #[test]

@@ -147,15 +147,20 @@ fn files_that_are_passed_over_are_counted_once_by_each_command() {
         "ball/._0.npy",
         "rod/Thumbs.db",
         "rod/Desktop.ini",
+        "__MACOSX/0.npy",
+        "_temporary/part-0",
     ];
-    for name in counted.iter().chain(&litter) {
+    let hidden = ["_other/a.png", "_other/b.png"];
+    for name in counted.iter().chain(&litter).chain(&hidden) {
         folder.write(&format!("train/{name}"), "no image");
     }
     let run = |words: &str| {
         let process = folder.gradwell(words).exits(0);
         let log = process.log();
         let words = "passing over 3 file(s) that are not read as images (2 .heic, 1 .txt)";
-        assert_eq!(log.matches(words).count(), 1, "{log}");
+        for words in [words, "whose name starts with _", "passing over 2 image(s)"] {
+            assert_eq!(log.matches(words).count(), 1, "{log}");
+        }
         (process.stdout(), log.contains(r#"no class, in "cube""#))
     };
     let (job, names_the_lost_class) = run("init train");

@@ -32,6 +32,7 @@ pub fn hints(job: &Job, data: &DataSpec, file: &DataFile, labels: Labels) -> Hin
         keeps_sparse_rows: matches!(labels, Labels::Ignored) || data.reads_as_text(),
         comment: data.comment,
         ignores_quotes: !data.quotes,
+        drops_percent_signs: data.units.iter().any(|unit| unit == "%"),
     }
 }
 
@@ -137,7 +138,7 @@ pub fn decimal_mark(
         Some(stated) if data.reads_as_text() || proofs.contains(&stated) => stated,
         // The job speaks of its own files, and a decimal comma would be quoted in this one.
         Some(_)
-            if file.is_new
+            if file.may_have_points
                 && is_between_commas
                 && !marked.iter().any(|cell| cell.contains(',')) =>
         {

@@ -34,6 +34,8 @@ pub struct Hints {
     pub keeps_sparse_rows: bool,
     pub comment: Option<char>,
     pub ignores_quotes: bool,
+    /// `84%` in text is read as 84, so a sheet's cell that shows as `84%` must be too.
+    pub drops_percent_signs: bool,
 }
 
 /// Where a table starts, and what its columns are.

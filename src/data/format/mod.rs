@@ -5,7 +5,6 @@ mod columns;
 mod criteo;
 mod csv;
 mod folder;
-mod guard;
 mod header;
 mod idx;
 mod instance;
@@ -25,7 +24,6 @@ mod workbook;
 pub use columns::ColumnFinder;
 pub use csv::DELIMITERS;
 pub use folder::PATH_COLUMN;
-pub use guard::{is_guarded, unless_it_panics};
 pub use instance::{InstanceParser, Picture};
 pub use jsonl::Room;
 pub use layout::{Hints, Layout};
@@ -37,7 +35,8 @@ pub use sequential::SequentialFile;
 pub use value::{
     BOOLEANS, CROSS_HALVES, Cross, DATE_FORMATS, ITEM_MARK, MAX_EXACT_FLOAT, NO_ID, NameIndex,
     Note, NumberError, NumberFormat, TIMESTAMP_FORMATS, TextMap, Value, compose, date_part,
-    is_infinity, is_number_or_truth, keys_of, loose, missing_numbers, missing_words, printable,
-    read_clock, read_id, read_offset, read_other_form, show, split_list, text_key, widen, words,
+    is_infinity, is_number_or_truth, keys_of, loose, missing_numbers, missing_times, missing_words,
+    printable, read_clock, read_id, read_offset, read_other_form, show, split_list, text_key,
+    widen, words,
 };
 pub use workbook::Sheet;

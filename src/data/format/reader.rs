@@ -80,6 +80,7 @@ pub struct RowReader {
     /// Without them, an image is not known to be broken until its batch is made.
     pub checks: Option<ImageChecks>,
     pub encoding: FoundEncoding,
+    pub is_between_commas: bool,
     image_field: Option<usize>,
     images_read: usize,
     /// The record's bytes before the parser added keys.
@@ -185,6 +186,7 @@ impl RowReader {
             columns,
             checks: None,
             encoding: FoundEncoding::default(),
+            is_between_commas: false,
             images_read: 0,
             record_bytes: 0,
             keeps_empty_rows: false,
@@ -221,8 +223,9 @@ impl RowReader {
                 parser => Ok((parser?, columns)),
             }
         };
-        if let Some((sheet, layout)) = Sheet::open(&input, path, &hints)? {
+        if let Some((mut sheet, layout)) = Sheet::open(&input, path, &hints)? {
             let (parser, columns) = parser_for(&layout)?;
+            sheet.used = parser.fields().collect();
             return Ok(Self::new(path, FormatReader::Sheet(sheet), parser, columns));
         }
         let mut table = SequentialFile::open(&input, hints.decoding)?;
@@ -237,6 +240,7 @@ impl RowReader {
         let format = FormatReader::Sequential(table.rows_after(&syntax, layout.last_line)?);
         let reader = Self {
             encoding,
+            is_between_commas: layout.delimiter == Some(','),
             ..Self::new(path, format, parser, columns)
         };
         Ok(match can_seek {
@@ -255,8 +259,10 @@ impl RowReader {
 
     /// Makes the records hold these fields, which the job may have no use for. Before the first row only.
     pub fn also_read(&mut self, fields: &[usize]) {
-        if let FormatReader::Parquet(parquet) = &mut self.format {
-            parquet.used.extend(fields);
+        match &mut self.format {
+            FormatReader::Parquet(parquet) => parquet.used.extend(fields),
+            FormatReader::Sheet(sheet) => sheet.used.extend(fields),
+            _ => {}
         }
     }
 
@@ -285,13 +291,16 @@ impl RowReader {
 
     /// The file and the line of the latest row.
     pub fn location(&self) -> String {
+        self.location_of(self.record.position.line)
+    }
+
+    pub fn location_of(&self, line: u64) -> String {
         let unit = match self.format {
             FormatReader::Sequential(SequentialReader::Examples(_)) => "record",
             FormatReader::Sequential(_) => "line",
             FormatReader::Parquet(_) | FormatReader::Sheet(_) => "row",
             FormatReader::Folder(_) | FormatReader::Idx(_) => "image",
         };
-        let line = self.record.position.line;
         format!("{}, {unit} {line}", self.path.display())
     }
 

@@ -1,11 +1,12 @@
 //! From the bytes of a photo or a scan to its pixels, at a given shape.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::depth::Depth;
 use super::options::DecodeOptions;
 use super::pixels::{Image, Pixels};
 use super::{photo, resize, tiff, volume};
+use crate::data::guard::unless_it_panics;
 use crate::job::{ImageFormat, VolumeOrientation};
 
 /// For messages.
@@ -71,6 +72,12 @@ pub fn is_array(bytes: &[u8]) -> bool {
 impl Image {
     /// Stretches a file of any known format to `shape`. Errors speak of the file as "it".
     pub fn decode(bytes: &[u8], shape: &[usize], options: &DecodeOptions) -> Result<Self> {
+        // The TIFF decoder also panics on a sound file of planes whose tiles overhang the image.
+        unless_it_panics(|| Self::decode_unguarded(bytes, shape, options))
+            .context("it cannot be decoded; if it is not damaged, save it as PNG or .npy")?
+    }
+
+    fn decode_unguarded(bytes: &[u8], shape: &[usize], options: &DecodeOptions) -> Result<Self> {
         let ((format, reader), max_pixels) = (format_of(bytes)?, options.max_pixels);
         ensure!(
             (options.formats.as_ref()).is_none_or(|formats| formats.contains(&format)),

@@ -115,7 +115,9 @@ impl Depths {
 
     /// Whether a model that was trained on these can take a file of this depth.
     pub(super) fn check_fits(&self, depth: Depth) -> Result<()> {
-        match self.clash(depth) {
+        // Scans may mix the two, since a blank one lies within 0 to 1.
+        let is_beyond = |&(own, _): &(Depth, _)| (own, depth) == (Depth::Fractions, Depth::Numbers);
+        match self.clash(depth).or_else(|| self.iter().find(is_beyond)) {
             Some((trained, _)) if !self.0.contains_key(&depth) => bail!(
                 "it has {depth}, but the model's images had {trained}, which is another scale; save it as they were saved"
             ),

@@ -18,7 +18,10 @@ use super::raster::{Alpha, Channels, Raster};
 use crate::job::Animations;
 
 pub fn damaged(error: impl Display) -> anyhow::Error {
-    anyhow!("it cannot be decoded ({})", error.to_string().trim())
+    anyhow!(
+        "it cannot be decoded ({}); if it is not damaged, save it as PNG or .npy",
+        error.to_string().trim()
+    )
 }
 
 /// Reads only the header. A damaged EXIF block turns nothing.

@@ -227,6 +227,35 @@ fn kinds_of_tiff_that_pillow_cannot_write() {
 }
 
 #[test]
+fn planes_in_tiles_that_overhang_are_an_error_and_no_panic() {
+    let mut file = Cursor::new(Vec::new());
+    let mut encoder = TiffEncoder::new(&mut file).unwrap();
+    let mut page = encoder.image_directory().unwrap();
+    let tile = page.write_data(&[7u8; 256][..]).unwrap() as u16;
+    for (tag, values) in [
+        (Tag::ImageWidth, &[16][..]),
+        (Tag::ImageLength, &[20]),
+        (Tag::BitsPerSample, &[8; 3]),
+        (Tag::PhotometricInterpretation, &[2]),
+        (Tag::SamplesPerPixel, &[3]),
+        (Tag::PlanarConfiguration, &[2]),
+        (Tag::TileWidth, &[16]),
+        (Tag::TileLength, &[16]),
+        (Tag::TileOffsets, &[tile; 6]),
+        (Tag::TileByteCounts, &[256; 6]),
+    ] {
+        page.write_tag(tag, values).unwrap();
+    }
+    page.finish().unwrap();
+    let decoded = Image::decode(&file.into_inner(), &[20, 16, 3], &DecodeOptions::DEFAULT);
+    let error = decoded.err().unwrap().to_string();
+    assert!(
+        error.starts_with("it cannot be decoded; if it is not damaged"),
+        "{error}"
+    );
+}
+
+#[test]
 #[ignore = "needs Python with Pillow, numpy and nibabel, as $GRADWELL_PYTHON"]
 fn files_read_as_their_own_libraries_read_them() {
     let folder = tempfile::tempdir().unwrap();

@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use parking_lot::Mutex;
-
 use super::file::DataFile;
-use super::pattern::image_format_of;
+use super::pattern::{image_format_of, warn_once};
 use crate::job::FeatureSpec;
 
 /// What file managers leave in a folder of photos, beside the hidden files that are never listed.
@@ -53,15 +51,12 @@ fn class_of(file: &DataFile) -> Option<&str> {
     Some(file.name.split_once('/')?.0)
 }
 
-/// A process lists its folders several times, and says each thing once.
 pub fn warn_of_passed_over(images: &[DataFile], others: &[DataFile], by_class: bool) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let strays = by_class.then(|| without_class(images)).flatten();
-    for warning in [strays, not_images(images, others, by_class)] {
-        if let Some(warning) = warning.filter(|warning| SAID.lock().insert(warning.clone())) {
-            tracing::warn!("{warning}");
-        }
-    }
+    let warnings = strays
+        .into_iter()
+        .chain(not_images(images, others, by_class));
+    warnings.for_each(warn_once);
 }
 
 fn without_class(images: &[DataFile]) -> Option<String> {
@@ -117,7 +112,7 @@ pub fn class_folder(name: String, images: Vec<DataFile>) -> DataFile {
     let folder = images[0].path.ancestors().nth(below);
     DataFile {
         encoding: None,
-        is_new: false,
+        may_have_points: false,
         modified: 0,
         path: folder.map(Path::to_owned).unwrap_or_default(),
         name,

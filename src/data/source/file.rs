@@ -84,8 +84,8 @@ pub struct DataFile {
     pub images: Option<Arc<[DataFile]>>,
     /// That of its text unless it is UTF-8, if a survey has told.
     pub encoding: Option<TextEncoding>,
-    /// It is given to a trained model, whose job did not read it.
-    pub is_new: bool,
+    /// It is new to a job whose `data.decimal` was stated only for files that commas do not delimit.
+    pub may_have_points: bool,
 }
 
 impl DataFile {
@@ -97,7 +97,7 @@ impl DataFile {
             modified: 0,
             images: None,
             encoding: None,
-            is_new: false,
+            may_have_points: false,
         }
     }
 

@@ -1,12 +1,15 @@
 //! Finds files on a disk.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
 
 use super::file::DataFile;
-use super::pattern::{check_file_count, has_hidden_part, has_image_extension};
+use super::pattern::{
+    check_file_count, has_hidden_part, has_image_extension, warn_of_hidden_images,
+};
 
 /// Deeper folders are taken for a loop of links.
 const MAX_DEPTH: usize = 32;
@@ -27,7 +30,7 @@ impl Found {
         let pattern = Path::new(&fixed).join(rest);
         let matches = glob::glob(&pattern.to_string_lossy())
             .with_context(|| format!("{} is not a valid glob", rest.display()))?;
-        let wants_hidden = has_hidden_part(rest);
+        let (wants_hidden, mut hidden) = (has_hidden_part(rest), Vec::new());
         for path in matches {
             let path = match path {
                 Ok(path) => path,
@@ -39,8 +42,11 @@ impl Found {
             };
             if wants_hidden || !has_hidden_part(path.strip_prefix(&base)?) {
                 self.visit(&base, &path, 0)?;
+            } else {
+                hidden.extend(itself_and_contents(&base, &path));
             }
         }
+        warn_of_hidden_images(&base, hidden);
         Ok(())
     }
 
@@ -79,7 +85,9 @@ impl Found {
             );
             for entry in path.read_dir().with_context(unreadable)? {
                 let entry = entry.with_context(unreadable)?;
-                if !has_hidden_part(Path::new(&entry.file_name())) {
+                if has_hidden_part(Path::new(&entry.file_name())) {
+                    warn_of_hidden_images(base, itself_and_contents(base, &entry.path()));
+                } else {
                     self.visit(base, &entry.path(), depth + 1)?;
                 }
             }
@@ -92,4 +100,13 @@ impl Found {
         self.files.push(file.modified_at(about.modified()?));
         Ok(())
     }
+}
+
+/// Named from `base`, in order.
+fn itself_and_contents(base: &Path, path: &Path) -> BTreeSet<PathBuf> {
+    let entries = path.read_dir().into_iter().flatten().flatten();
+    let paths = entries.map(|entry| entry.path()).chain([path.to_owned()]);
+    paths
+        .filter_map(|path| Some(path.strip_prefix(base).ok()?.to_owned()))
+        .collect()
 }

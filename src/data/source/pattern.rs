@@ -1,11 +1,14 @@
 //! Which names a folder or a glob takes in, on a disk and on S3 alike.
 
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 
 use crate::job::ImageFormat;
-use crate::storage::is_remote;
+use crate::storage::{is_remote, join};
 
 /// In one folder or glob, images included.
 const MAX_FILES: usize = 5_000_000;
@@ -74,6 +77,29 @@ pub fn has_hidden_part(path: &Path) -> bool {
         }
         _ => false,
     })
+}
+
+/// A class may be called `_other`, so its images must not vanish unsaid. `hidden` are named from `base`.
+pub fn warn_of_hidden_images(base: &Path, hidden: impl IntoIterator<Item = PathBuf>) {
+    let is_litter = |part: &OsStr| part == "__MACOSX" || part.as_encoded_bytes().starts_with(b".");
+    let mut images = hidden
+        .into_iter()
+        .filter(|name| has_image_extension(&name.to_string_lossy()) && !name.iter().any(is_litter));
+    if let Some(first) = images.next() {
+        warn_once(format!(
+            "passing over {} image(s) in a folder whose name starts with _, such as {}; rename it to use them",
+            1 + images.count(),
+            join(base, first).display()
+        ));
+    }
+}
+
+/// A process lists its folders several times, and says each thing once.
+pub fn warn_once(warning: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().insert(warning.clone()) {
+        tracing::warn!("{warning}");
+    }
 }
 
 /// What comes before any wildcard.

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use super::file::{DataFile, file_size};
 use super::pattern::{
     check_file_count, fixed_part, has_hidden_part, has_image_extension, split_glob,
+    warn_of_hidden_images,
 };
 use crate::storage::{join, list_remote};
 
@@ -44,9 +45,15 @@ pub fn list(place: &Path) -> Result<Vec<DataFile>> {
             .ancestors()
             .filter(|place| !place.as_os_str().is_empty());
         (entry.size > 0 || has_image_extension(&entry.name))
-            && (has_hidden_part(&rest) || !has_hidden_part(name))
             && places.any(|place| pattern.matches_path_with(place, options))
     });
+    if !has_hidden_part(&rest) {
+        let hidden = entries.extract_if(.., |(entry, _)| has_hidden_part(Path::new(&entry.name)));
+        warn_of_hidden_images(
+            &base,
+            Vec::from_iter(hidden.map(|(entry, _)| entry.name.into())),
+        );
+    }
     check_file_count(&base, entries.len())?;
     Ok(entries
         .into_iter()

@@ -103,12 +103,18 @@ impl Survey {
     pub(in crate::data) fn recognise(&self, file: &mut DataFile) {
         let is_it = |name: &FileName| name.size == file.size && file.path.ends_with(&name.name);
         let own = self.files.iter().find(|own| is_it(&own.name));
-        let encoding = own.and_then(|own| own.encoding);
-        (file.is_new, file.encoding) = (own.is_none(), encoding.or(self.common_encoding()));
+        self.expect_alike(file);
+        file.encoding = own.and_then(|own| own.encoding).or(file.encoding);
+    }
+
+    /// Gives a new file what the job's own have in common.
+    pub(super) fn expect_alike(&self, file: &mut DataFile) {
+        file.encoding = self.common_encoding();
+        file.may_have_points = !self.files.iter().any(|own| own.has_commas_for_both);
     }
 
     /// That of all its files that are not UTF-8, if they agree.
-    pub(super) fn common_encoding(&self) -> Option<TextEncoding> {
+    fn common_encoding(&self) -> Option<TextEncoding> {
         let mut encodings = self.files.iter().filter_map(|own| own.encoding);
         (encodings.next()).filter(|&first| encodings.all(|other| other == first))
     }

@@ -97,7 +97,7 @@ impl Survey {
         name: &FileName,
     ) -> Result<DataFile> {
         let mut copy = locate_file(job, root, name)?;
-        (copy.is_new, copy.encoding) = (true, self.common_encoding());
+        self.expect_alike(&mut copy);
         Ok(copy)
     }
 

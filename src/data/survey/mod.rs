@@ -13,6 +13,7 @@ mod row_hash;
 mod row_set;
 mod row_size;
 mod scan;
+mod totals;
 mod written;
 
 pub use blocks::Blocks;

@@ -11,6 +11,7 @@ use super::holdout::{Holdout, LatestRows};
 use super::row_hash::RowHasher;
 use super::row_set::{RowSet, RowSetBuilder};
 use super::row_size::tail_bytes;
+use super::totals::LabelSum;
 use super::written::{Written, WrittenAccumulator};
 use crate::data::format::{
     BadRows, Labels, ParsedRow, RowReader, RowStatus, TextMap, Value, keys_of,
@@ -19,7 +20,9 @@ use crate::data::images::{Depths, ImageCache};
 use crate::data::source::{
     CHANGED_ADVICE, DataFile, FileName, Fingerprint, Split, data_of, file_size, locate_file,
 };
-use crate::job::{DataRoot, DataSpec, FeatureSpec, FeatureType, Job, MAX_CLASSES, TextEncoding};
+use crate::job::{
+    DataRoot, DataSpec, DecimalMark, FeatureSpec, FeatureType, Job, MAX_CLASSES, TextEncoding,
+};
 
 /// A surveyed vocabulary travels to every worker and into the model's folder.
 const MAX_VOCABULARY: usize = 100_000;
@@ -33,6 +36,9 @@ pub struct SurveyedFile {
     /// Of text that is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<TextEncoding>,
+    /// The job states a decimal comma, and commas delimit this file too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_commas_for_both: bool,
     pub blocks: Blocks,
     /// The rows that `data.holdout` took out of `blocks`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -326,6 +332,7 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
     let mut bad_rows = BadRows::allowing(data.max_bad_rows);
     let (mut first_bad_row, mut tails) = (None, 0);
     let mut label_moments = vec![Moments::default(); data.labels().count()];
+    let mut label_sum = LabelSum::default();
     loop {
         match reader.next_row()? {
             RowStatus::Good => {
@@ -338,6 +345,7 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
                         moments.add(number);
                     }
                 }
+                label_sum.add(&reader);
                 let is_among = |rows: &Option<LatestRows>| {
                     rows.as_ref().is_some_and(|it| it.has(&reader.parsed))
                 };
@@ -375,6 +383,7 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
             RowStatus::End => break,
         }
     }
+    label_sum.check(&reader)?;
     if file.images.is_none() {
         let size = file_size(&file.path)
             .with_context(|| format!("cannot read {}", file.path.display()))?;
@@ -401,6 +410,8 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
             name: name.clone(),
             fingerprint,
             encoding: reader.encoding.get().copied(),
+            has_commas_for_both: reader.is_between_commas
+                && data.decimal == Some(DecimalMark::Comma),
             blocks,
             held_out: (holdout.is_some() || latest.is_some()).then_some(held_out),
             held_out_rows: held_out_rows.finish(),

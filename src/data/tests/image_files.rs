@@ -155,6 +155,24 @@ fn an_animation_is_a_bad_row_unless_its_first_frame_is_asked_for() {
 }
 
 #[test]
+fn a_model_of_fractions_refuses_larger_numbers() {
+    let trained_on = |largest| {
+        let fixture = pets(&[]).file("train/cat/a.PNG", float_tiff(&[0.0, 0.5]));
+        let fixture = fixture.file("train/cat/more/b.jpg", float_tiff(&[0.0, 0.0]));
+        fixture.file("train/dog/c.png", float_tiff(&[0.0, largest]))
+    };
+    let levels = || float_tiff(&[51.0, 255.0]);
+    assert_fails(
+        predicted(&trained_on(1.0), levels()),
+        "had plain numbers within 0 to 1",
+    );
+    assert_eq!(
+        predicted(&trained_on(9.0), levels()).unwrap(),
+        [51.0, 255.0]
+    );
+}
+
+#[test]
 fn depths_mix_only_where_they_share_a_scale() {
     let fifth = png_16(&[13107, 65535]);
     for file in [fifth, png_16(&[257, 514]), float_tiff(&[0.2, 1.0])] {

@@ -149,3 +149,12 @@ fn a_file_that_proves_its_decimal_mark_keeps_it() {
     let stray = german.stream("x;city\n1.125;a\n2.250;a\n0.5;a\n", false);
     assert_fails(stray, "line 4: column 1 (x): \"0.5\" may not");
 }
+
+#[test]
+fn a_new_file_in_the_dialect_of_the_training_files_is_read_as_they_were() {
+    let fixture =
+        Fixture::new(&["data.decimal=,"]).file("train", "x,city,y\n8.905,a,0\n1.125,a,1\n");
+    assert_eq!(dense(&fixture.rows(), 0), [8905.0, 1125.0]);
+    let new = fixture.stream("x,city\n1.125,a\n", false).unwrap();
+    assert_eq!(dense(&new[0], 0), [1125.0]);
+}

@@ -15,7 +15,7 @@ mod published;
 mod saved;
 mod stages;
 mod text;
-mod typed_files;
+pub mod typed_files;
 mod values;
 
 use std::fs;

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 
 /// Each may import only those before it. The files beside the stages come last.
-const ORDER: [&str; 7] = [
-    "batch", "schema", "source", "images", "format", "survey", "encode",
+const ORDER: [&str; 8] = [
+    "batch", "schema", "guard", "source", "images", "format", "survey", "encode",
 ];
 
 /// Each module below `data`, as a path, with those that it names. A parent counts as naming its

@@ -142,6 +142,11 @@ pub fn parquet(table: &Table) -> Vec<u8> {
 
 /// The table starts at B3, below a title, on the second of two sheets.
 pub fn xlsx(table: &Table) -> Vec<u8> {
+    edited_xlsx(table, |xml| xml)
+}
+
+/// Its style 2 is that of percentages.
+pub fn edited_xlsx(table: &Table, edit: impl Fn(String) -> String) -> Vec<u8> {
     /// A sheet's number for 1970-01-01.
     const EPOCH: i32 = 25_569;
     let text = |text: &str| format!(r#"t="inlineStr"><is><t xml:space="preserve">{text}</t></is>"#);
@@ -172,8 +177,7 @@ pub fn xlsx(table: &Table) -> Vec<u8> {
     let links = |links: &[String]| format!("<Relationships>{}</Relationships>", links.concat());
     let sheets =
         r#"<sheet name="Notes" sheetId="1" r:id="r1"/><sheet name="Data" sheetId="2" r:id="r2"/>"#;
-    let styles =
-        r#"<styleSheet><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/></cellXfs></styleSheet>"#;
+    let styles = r#"<styleSheet><cellXfs><xf numFmtId="0"/><xf numFmtId="14"/><xf numFmtId="9"/></cellXfs></styleSheet>"#;
     let mut file = ZipWriter::new(Cursor::new(Vec::new()));
     for (name, xml) in [
         (
@@ -193,7 +197,7 @@ pub fn xlsx(table: &Table) -> Vec<u8> {
         ("xl/worksheets/2.xml", sheet(cells)),
     ] {
         file.start_file(name, SimpleFileOptions::default()).unwrap();
-        file.write_all(xml.as_bytes()).unwrap();
+        file.write_all(edit(xml).as_bytes()).unwrap();
     }
     file.finish().unwrap().into_inner()
 }

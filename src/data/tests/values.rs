@@ -3,7 +3,7 @@
 use chrono::{DateTime, FixedOffset, NaiveDate};
 use proptest::prelude::*;
 
-use super::typed_files::{Cell, Table, csv, jsonl, parquet, xlsx};
+use super::typed_files::{Cell, Table, csv, edited_xlsx, jsonl, parquet, xlsx};
 use super::*;
 use crate::data::format::text_key;
 
@@ -268,6 +268,13 @@ fn a_listed_date_or_number_is_missing_however_it_is_stored() {
         let fixture = reading(&dates, &[r#"data.missing=["9999-12-31"]"#]).file("train", file);
         assert_eq!(dense(&fixture.rows(), 0), [0.0, 364.0]);
     }
+    let sets = [r#"data.missing=["0", "-1"]"#, "data.timezone=Asia/Tokyo"];
+    let counts = format!(r#"{RAW}, "date": "%s%3f", "default": 7"#);
+    for write in WRITERS {
+        let file = write(&labelled([0.0, -1.0, 864e5 * 200.625].map(Cell::Double)));
+        let fixture = reading(&counts, &sets).file("train", file);
+        assert_eq!(dense(&fixture.rows(), 0), [7.0, 7.0, 201.0]);
+    }
     let sets = [r#"data.missing=["-99,9"]"#, r#"data.decimal=",""#];
     let fixture = reading(RAW, &sets).file("train", parquet(&labelled([Cell::Single(-99.9)])));
     assert_eq!(dense(&fixture.rows(), 0), [0.0]);
@@ -311,6 +318,76 @@ fn what_rounding_leaves_of_zero_is_not_blown_up_but_a_tiny_quantity_is_scaled() 
 fn truth_values_in_two_spellings_are_not_four_classes() {
     let text = "x,city,y\n1,a,0\n1,a,1\n1,a,True\n1,a,False\n";
     assert_fails(one_file(text).survey(), "truth values written in two ways");
+}
+
+#[test]
+fn a_workbook_gives_what_its_sheet_shows() {
+    let read = |cells: [Cell; 3], sets: &[&str], edits: &[(&str, &str)]| {
+        let edit = |xml: String| {
+            edits
+                .iter()
+                .fold(xml, |xml, (old, new)| xml.replace(old, new))
+        };
+        reading(RAW, sets).file("train", edited_xlsx(&labelled(cells), edit))
+    };
+    let shares = || [0.07, 0.84, 2.5].map(Cell::Double);
+    let percentages = [("><v>0.", r#"s="2"><v>0."#)];
+    let with_sign = read(shares(), &[r#"data.units=["%"]"#], &percentages);
+    assert_eq!(dense(&with_sign.rows(), 0), [7.0, 84.0, 2.5]);
+    assert_eq!(
+        dense(&read(shares(), &[], &percentages).rows(), 0),
+        [0.07, 0.84, 2.5]
+    );
+
+    let merge = r#"</sheetData><mergeCells><mergeCell ref="C4:C5"/></mergeCells>"#;
+    let merged = read(
+        [Cell::Int(5), Cell::Null, Cell::Null],
+        &[],
+        &[("</sheetData>", merge)],
+    );
+    assert_eq!(dense(&merged.rows(), 0), [5.0, 5.0, 0.0]);
+
+    let uncomputed = ("</sheets>", r#"</sheets><calcPr fullCalcOnLoad="1"/>"#);
+    let (zero, nine) = (("<v>0<", "<f>B4-1</f><v>0<"), ("<v>9<", "<f>B4*9</f><v>9<"));
+    let numbers = || [0, 9, 3].map(Cell::Int);
+    assert_fails(
+        read(numbers(), &[], &[uncomputed, zero]).survey(),
+        "no saved result",
+    );
+    for edits in [&[zero][..], &[uncomputed, zero, nine]] {
+        assert_eq!(
+            dense(&read(numbers(), &[], edits).rows(), 0),
+            [0.0, 9.0, 3.0]
+        );
+    }
+    let unused = read(
+        numbers(),
+        &[],
+        &[("</c></row>", "</c><c><f>1</f><v/></c></row>")],
+    );
+    assert_eq!(dense(&unused.rows(), 0), [0.0, 9.0, 3.0]);
+}
+
+#[test]
+fn a_last_row_whose_label_is_the_sum_of_the_others_is_refused() {
+    let ending_in = |last: i64| {
+        let labels = Vec::from_iter((0..20).map(|row| row % 2).chain([last]).map(Cell::Int));
+        [("y", labels.clone()), ("v", labels)]
+    };
+    for write in WRITERS {
+        for kind in ["data.label.type=number", "data.label.type=class"] {
+            let survey = |last| {
+                reading(RAW, &[kind])
+                    .file("train", write(&ending_in(last)))
+                    .survey()
+            };
+            assert_fails(
+                survey(10),
+                "holds totals, not data: its label 10 is the sum",
+            );
+            assert!(survey(11).is_ok());
+        }
+    }
 }
 
 #[test]

@@ -15,9 +15,9 @@ use parquet::basic::{ConvertedType, Repetition};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::Type;
 
-use super::guard::unless_it_panics;
 use super::record::{MAX_COLUMNS, Position, RawRecord};
 use super::value::Datum;
+use crate::data::guard::unless_it_panics;
 use crate::data::source::parquet_footer;
 use crate::job::Zone;
 use crate::storage::Input;

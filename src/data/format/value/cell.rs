@@ -272,20 +272,28 @@ impl CellReader {
                 let moment = match datum {
                     Datum::Date(day) => Moment::as_written(day.into()),
                     Datum::Time(moment) => moment,
-                    _ => match self.key(cell, datum, bytes, note, is_number)? {
-                        Some(text) => {
-                            self.moment(&String::from_utf8_lossy(&bytes[text]), format)?
+                    _ => {
+                        let Some(text) = self.key(cell, datum, bytes, note, is_number)? else {
+                            return Ok(Value::Missing);
+                        };
+                        let text = String::from_utf8_lossy(&bytes[text]);
+                        if text
+                            .parse()
+                            .is_ok_and(|count| cell.missing.has_number(count))
+                        {
+                            return Ok(Value::Missing);
                         }
-                        None => return Ok(Value::Missing),
-                    },
+                        self.moment(&text, format)?
+                    }
                 };
-                if cell.missing.has_date(moment.clock) {
+                let local = moment.in_zone(self.zone);
+                if cell.missing.has_time(moment.clock) || cell.missing.has_time(local) {
                     return Ok(Value::Missing);
                 }
                 note(Note::Time {
                     has_zone: moment.has_zone,
                 });
-                let number = date_part(moment.in_zone(self.zone), *part);
+                let number = date_part(local, *part);
                 Ok(match is_id {
                     true => Value::Id(number as u64),
                     false => Value::Number(number),

@@ -96,16 +96,19 @@ pub fn read_clock<'a>(text: &'a str, format: &str) -> Option<(NaiveDateTime, &'a
             .then(|| (instant.naive_utc(), "Z"));
     }
     let (date, rest) = NaiveDate::parse_and_remainder(text, format).ok()?;
-    let (time, zone) = match rest {
-        "" => (NaiveTime::MIN, ""),
-        _ => {
-            let time = rest.strip_prefix(['T', ' ', ','])?.trim_start();
-            let read = |format| NaiveTime::parse_and_remainder(time, format).ok();
-            TIME_FORMATS.into_iter().find_map(read)?
-        }
-    };
+    let (time, zone) = read_time(rest)?;
     let is_zone = zone.is_empty() || zone.starts_with(['Z', '+', '-', ' ']);
     (is_zone && date.year() >= FIRST_YEAR).then(|| (date.and_time(time), zone))
+}
+
+/// From what follows a day: its time, and the rest.
+pub fn read_time(text: &str) -> Option<(NaiveTime, &str)> {
+    if text.is_empty() {
+        return Some((NaiveTime::MIN, ""));
+    }
+    let time = text.strip_prefix(['T', ' ', ','])?.trim_start();
+    let read = |format| NaiveTime::parse_and_remainder(time, format).ok();
+    TIME_FORMATS.into_iter().find_map(read)
 }
 
 /// Also gives what follows the time if that is no zone. `CST` is none, since it names several.

@@ -1,8 +1,8 @@
 //! What counts as missing in one column.
 
-use chrono::{NaiveDate, NaiveDateTime, NaiveTime};
+use chrono::{NaiveDate, NaiveDateTime};
 
-use super::date::ISO_DAY;
+use super::date::{ISO_DAY, TIMESTAMP_FORMATS, read_time};
 use super::key::keys_of;
 use crate::job::DataSpec;
 
@@ -23,6 +23,25 @@ pub fn missing_numbers(data: &DataSpec, column: &str) -> Vec<f64> {
     numbers.filter(|number| number.is_finite()).collect()
 }
 
+/// Those that are dates, such as 9999-12-31, in whole seconds since 1970. They count however they
+/// are stored, in UTC and in the job's zone.
+pub fn missing_times(data: &DataSpec, column: &str, format: &str) -> Vec<i64> {
+    if data.reads_as_text() {
+        return Vec::new();
+    }
+    let seconds = |word: &String| {
+        let read = |format| NaiveDate::parse_and_remainder(word, format).ok();
+        let (day, rest) = read(format).or_else(|| read(ISO_DAY))?;
+        Some(day.and_time(read_time(rest)?.0).and_utc().timestamp())
+    };
+    let mut times = Vec::from_iter(data.missing_words(column, true).iter().filter_map(seconds));
+    if let Some((_, units)) = TIMESTAMP_FORMATS.iter().find(|(own, _)| *own == format) {
+        let counts = missing_numbers(data, column).into_iter();
+        times.extend(counts.map(|count| (count / units).floor() as i64));
+    }
+    times
+}
+
 /// Among categories like these, `NA` more likely marks a gap than names one more.
 pub fn is_number_or_truth(text: &str) -> bool {
     let truths = ["true", "false", "yes", "no", "t", "f", "y", "n"];
@@ -35,8 +54,7 @@ pub struct Missing {
     /// A bit for each byte that starts one of the words.
     starts: [u64; 4],
     numbers: Vec<f64>,
-    /// Those of the words that are dates, such as 9999-12-31, each with the time that follows it.
-    dates: Vec<(NaiveDate, String)>,
+    times: Vec<i64>,
 }
 
 impl Missing {
@@ -51,21 +69,12 @@ impl Missing {
         for first in words.iter().filter_map(|word| word.bytes().next()) {
             starts[usize::from(first / 64)] |= 1 << (first % 64);
         }
-        let date = |word: &String| {
-            let read = |format| NaiveDate::parse_and_remainder(word, format).ok();
-            let (day, time) = read(date_format?).or_else(|| read(ISO_DAY))?;
-            Some((day, time.trim_start_matches(['T', ' ']).to_owned()))
-        };
-        let (numbers, dates) = match data.reads_as_text() {
-            true => Default::default(),
-            false => (
-                missing_numbers(data, column),
-                words.iter().filter_map(date).collect(),
-            ),
-        };
         Self {
-            numbers,
-            dates,
+            numbers: match data.reads_as_text() {
+                true => Vec::new(),
+                false => missing_numbers(data, column),
+            },
+            times: date_format.map_or(Vec::new(), |format| missing_times(data, column, format)),
             words,
             starts,
         }
@@ -79,12 +88,8 @@ impl Missing {
         })
     }
 
-    pub fn has_date(&self, clock: NaiveDateTime) -> bool {
-        self.dates.iter().any(|(day, time)| match &**time {
-            _ if *day != clock.date() => false,
-            "" => clock.time() == NaiveTime::MIN,
-            time => time.starts_with(&clock.time().to_string()),
-        })
+    pub fn has_time(&self, clock: NaiveDateTime) -> bool {
+        self.times.contains(&clock.and_utc().timestamp())
     }
 
     #[inline(always)]

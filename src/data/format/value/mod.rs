@@ -20,7 +20,7 @@ pub use datum::{Datum, Note, Notes, Span, append, is_text};
 pub use hashing::{CROSS_HALVES, Cross, text_key};
 pub use key::{BOOLEANS, MAX_EXACT_FLOAT, keys_of};
 pub use list::{ITEM_MARK, split_list, trimmed};
-pub use missing::{is_number_or_truth, missing_numbers, missing_words};
+pub use missing::{is_number_or_truth, missing_numbers, missing_times, missing_words};
 pub use number::{NumberError, NumberFormat, is_infinity, unambiguous_mark};
 pub use single::widen;
 pub use spelling::{NameIndex, TextMap, compose, decode_cell, loose, printable, shorten, show};

@@ -1,11 +1,13 @@
 //! Excel workbooks (`.xlsx`), whose cells are typed. A sheet is read whole.
 
-use std::io::Cursor;
+mod cells;
+
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use calamine::{CellErrorType, Data, Reader, SheetType, SheetVisible, Xlsx};
+use anyhow::{Context, Result};
+use calamine::Data;
 use tracing::warn;
 
 use super::csv::HeadRow;
@@ -13,31 +15,16 @@ use super::layout::{Hints, Layout};
 use super::record::{Position, RawRecord, is_total};
 use super::sequential::HEAD_ROWS;
 use super::value::{Datum, Moment, compose};
-use crate::data::source::open_archive;
 use crate::job::Format;
 use crate::storage::Input;
-
-const MAX_FILE_BYTES: u64 = 256 << 20;
-const MAX_UNPACKED_BYTES: u128 = 2 << 30;
-const MAX_CELLS: usize = 20_000_000;
-/// Stands for a formula that was written by a library, which computes nothing.
-const UNSAVED: Data = Data::Error(CellErrorType::GettingData);
-
-/// A row that has any value.
-struct Row {
-    /// As the sheet shows it.
-    number: u64,
-    /// Each with its column, from the left.
-    cells: Vec<(usize, Data)>,
-}
-
-/// A sheet's name and rows.
-type NamedRows = (String, Vec<Row>);
+use cells::{Row, UNSAVED, read_sheets};
 
 /// The table on one sheet.
 pub struct Sheet {
     /// A gap between two rows is then so many rows of nulls.
     pub keeps_empty_rows: bool,
+    /// The fields in which a formula needs a result. At first, all.
+    pub used: BTreeSet<usize>,
     /// The number of the latest row, or of the header.
     line: u64,
     width: usize,
@@ -49,7 +36,7 @@ impl Sheet {
     /// The table of the first visible sheet that has the most of the hints' names. `None` for a file
     /// of another format.
     pub fn open(input: &Input, path: &Path, hints: &Hints) -> Result<Option<(Self, Layout)>> {
-        let Some(sheets) = read_sheets(input)? else {
+        let Some(sheets) = read_sheets(input, hints.drops_percent_signs)? else {
             return Ok(None);
         };
         let tables = sheets
@@ -97,6 +84,7 @@ impl Sheet {
         rows.retain(|row| row.number > layout.last_line);
         let sheet = Self {
             keeps_empty_rows: false,
+            used: (0..columns.len()).collect(),
             line: match layout.names {
                 Some(_) => layout.last_line,
                 None => rows.first().map_or(0, |row| row.number - 1),
@@ -141,6 +129,7 @@ impl Sheet {
                         false => Datum::Time(Moment::as_written(clock)),
                     }
                 }
+                UNSAVED if !self.used.contains(&field) => Datum::Null,
                 UNSAVED => {
                     record.error = Some(format!(
                         "the formula in column {} has no saved result; open the workbook in a spreadsheet program, and save it",
@@ -186,67 +175,4 @@ fn text_of(cell: &Data) -> String {
         (_, Some(clock)) => clock.to_string().replace(" 00:00:00", ""),
         _ => compose(cell.to_string().trim_ascii().into()).into_owned(),
     }
-}
-
-/// The visible sheets that have any value, with their names. `None` for a file of another format.
-fn read_sheets(input: &Input) -> Result<Option<Vec<NamedRows>>> {
-    let size = input.size();
-    if size < 4 || input.read(0..4)? != b"PK\x03\x04"[..] {
-        return Ok(None);
-    }
-    let archive = open_archive(input)?;
-    if archive.index_for_name("xl/workbook.xml").is_none() {
-        return Ok(None);
-    }
-    let advice = "save the table as CSV or Parquet";
-    ensure!(
-        size <= MAX_FILE_BYTES,
-        "it is a workbook of more than {} MiB; {advice}",
-        MAX_FILE_BYTES >> 20
-    );
-    ensure!(
-        archive
-            .decompressed_size()
-            .is_none_or(|bytes| bytes <= MAX_UNPACKED_BYTES),
-        "it is a workbook of more than {} GiB when unpacked; {advice}",
-        MAX_UNPACKED_BYTES >> 30
-    );
-    let damaged = "it is a damaged workbook; copy or save it again";
-    let mut workbook = Xlsx::new(Cursor::new(input.read(0..size)?)).context(damaged)?;
-    let (mut sheets, mut count) = (Vec::new(), 0);
-    for sheet in workbook.sheets_metadata().to_vec() {
-        if sheet.typ != SheetType::WorkSheet || sheet.visible != SheetVisible::Visible {
-            continue;
-        }
-        let mut cells = workbook
-            .worksheet_cells_reader(&sheet.name)
-            .context(damaged)?;
-        let mut rows: Vec<Row> = Vec::new();
-        while let Some(cell) = cells.next_cell_with_formula_metadata().context(damaged)? {
-            let ((row, column), mut value) = (cell.pos, Data::from(cell.value));
-            if value == Data::Empty && cell.formula.is_some() {
-                value = UNSAVED;
-            }
-            if matches!(&value, Data::Empty) || matches!(&value, Data::String(s) if s.is_empty()) {
-                continue;
-            }
-            count += 1;
-            ensure!(
-                count <= MAX_CELLS && (column as usize) < super::record::MAX_COLUMNS,
-                "it is a workbook of more than {MAX_CELLS} cells; {advice}"
-            );
-            let (number, cell) = (u64::from(row) + 1, (column as usize, value));
-            match rows.last_mut().filter(|row| row.number == number) {
-                Some(row) => row.cells.push(cell),
-                None => rows.push(Row {
-                    number,
-                    cells: vec![cell],
-                }),
-            }
-        }
-        if !rows.is_empty() {
-            sheets.push((sheet.name, rows));
-        }
-    }
-    Ok(Some(sheets))
 }
