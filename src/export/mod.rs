@@ -93,6 +93,10 @@ impl<'a> Export<'a> {
         let table = &self.weights.layout().tables[rows.table];
         let (mut trained, mut first) = (self.weights.rows(rows.table), vec![0.0; table.dim]);
         let mut next = trained.advance()?;
+        // A warm start from a feature without a size may have left them.
+        while rows.is_whole && next.is_some_and(i64::is_negative) {
+            next = trained.advance()?;
+        }
         for place in 0..rows.count {
             if rows.is_whole && next != Some(place.cast_signed()) {
                 table.init.fill_row(place, &mut first);

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// Trains the job, and has onnxruntime answer for the rows of `data`.
+/// Trains the job, predicts the rows of `data`, and exports the model.
 #[track_caller]
-fn check_export(folder: &Folder, job: &str, flags: &str, data: &str) {
+fn train_and_export(folder: &Folder, job: &str, flags: &str, data: &str) {
     folder
         .gradwell(&format!("--config {job} --model_dir model {flags}"))
         .exits(0);
@@ -26,6 +26,12 @@ fn check_export(folder: &Folder, job: &str, flags: &str, data: &str) {
             ))
             .exits(0);
     }
+}
+
+/// Also has onnxruntime answer for those rows.
+#[track_caller]
+fn check_export(folder: &Folder, job: &str, flags: &str, data: &str) {
+    train_and_export(folder, job, flags, data);
     let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
     let script = repository("tests/python/check_export.py");
     folder
@@ -339,6 +345,7 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
     let shared = with(
         json!([{"name": "cost", "type": "numeric"}, {"name": "text", "type": "hashed", "column": "cost"}]),
     );
+    let nameless = with(json!([{"name": "index", "type": "numeric", "column": ""}]));
     let accented = with(json!([{"name": "town", "type": "hashed"}]));
     for (job, reason) in [
         ("dated.json", "reads \"day\" as dates and \"text\" does not"),
@@ -347,17 +354,19 @@ fn what_onnx_cannot_hold_is_refused_and_safetensors_takes_it() {
             "\"(5)\" (rows.csv, line 3), which is no plain number",
         ),
         ("accented.json", "the feature \"town\": it reads \"Leo"),
+        ("nameless.json", "a column without a name"),
         ("job.json", "the column \"prediction\""),
         ("configs/toy.json", "without data"),
     ] {
         let folder = Folder::new();
         folder.write(
             "rows.csv",
-            "prediction,day,cost,town,y\n1,2024-01-31,1,Oslo,2\n3,,(5),Leo\u{301}n,4\n",
+            ",prediction,day,cost,town,y\n0,1,2024-01-31,1,Oslo,2\n1,3,,(5),Leo\u{301}n,4\n",
         );
         folder.write("dated.json", &dated);
         folder.write("shared.json", &shared);
         folder.write("accented.json", &accented);
+        folder.write("nameless.json", &nameless);
         folder.write("job.json", named_like_the_output.to_string());
         folder
             .gradwell(&format!(
@@ -573,12 +582,77 @@ fn check_dates(folder: &Folder) {
 fn dates_in_a_zone_and_the_example_in_the_docs() {
     let folder = Folder::new();
     check_dates(&folder);
+    run_example(&folder, 0);
+    folder.write("new.csv", "at,day,x\n,,\"1,5\"\n");
+    run_example(&folder, 1).said("1,5");
+}
+
+/// The program in the docs, which must give `predictions.csv` for `new.csv`.
+fn run_example(folder: &Folder, code: i32) -> Process {
     let docs = fs::read_to_string(repository("docs/export.md")).unwrap();
     let example = docs.split("```").nth(3).unwrap().strip_prefix("python");
     let check = "np.testing.assert_allclose(prediction, np.loadtxt('predictions.csv', skiprows=1), atol=1e-5)";
     folder.write("example.py", format!("{}{check}\n", example.unwrap()));
     let python = std::env::var("GRADWELL_PYTHON").unwrap_or("python3".into());
-    folder.command(&python, "example.py").exits(0);
-    folder.write("new.csv", "at,day,x\n,,\"1,5\"\n");
-    folder.command(&python, "example.py").exits(1).said("1,5");
+    folder.command(&python, "example.py").exits(code)
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn times_that_are_written_otherwise_than_in_training_or_listed_as_missing() {
+    let written = ["2024-03-01 07:00:00", "2024-11-03 01:30:00", "2024-07-01"];
+    let zoned = ["2024-03-01T07:00:00-08:00", "2024-11-03T06:30:00Z"];
+    let listed = ["9999-12-31 00:00:00", "1900-01-01T00:00:00Z", "1900-01-01"];
+    let feature = |kind, part| json!({"name": part, "type": kind, "column": "at", "date": "%Y-%m-%d", "part": part});
+    for (values, trained) in [("typed", &written[..]), ("typed", &zoned), ("text", &zoned)] {
+        let folder = Folder::new();
+        folder.write("train.csv", cycling(&[("at", trained)]));
+        let asked = [&written[..], &zoned, &listed].concat();
+        folder.write("new.csv", cycling(&[("at", &asked)]));
+        let data = json!({"values": values, "timezone": "America/New_York", "missing": ["9999-12-31", "1900-01-01"]});
+        let features = json!([feature("identity", "hour"), feature("identity", "weekday")]);
+        folder.write("job.json", linear_job(data, features));
+        train_and_export(&folder, "job.json", "", "new.csv");
+        run_example(&folder, 0);
+    }
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn a_model_that_reads_values_as_text_has_exact_boundaries() {
+    let folder = Folder::new();
+    let numbers = ["0.5", "0.699999988079071", "0.7"];
+    folder.write("train.csv", cycling(&[("x", &numbers)]));
+    let features = json!([{"name": "x", "type": "bucketized", "boundaries": [0.7]}]);
+    folder.write("job.json", linear_job(json!({"values": "text"}), features));
+    check_export(&folder, "job.json", "", "train.csv");
+}
+
+#[test]
+#[ignore = "needs onnxruntime"]
+fn a_warm_start_leaves_ids_outside_the_new_size() {
+    let folder = Folder::new();
+    let job = |size: Value| {
+        let features = json!([
+            {"name": "id", "type": "identity", "size": size},
+            {"name": "text", "type": "vocabulary", "column": "id"},
+        ]);
+        linear_job(json!({}), features)
+    };
+    folder.write("train.csv", cycling(&[("id", &["-2", "1", "3", "40"])]));
+    folder.write("job.json", job(Value::Null));
+    folder
+        .gradwell("--config job.json --model_dir first")
+        .exits(0);
+    folder.write(
+        "train.csv",
+        cycling(&[("id", &["1", "2", "3.0", "inf", "NA"])]),
+    );
+    folder.write("job.json", job(30.into()));
+    check_export(
+        &folder,
+        "job.json",
+        "--set warm_start.from=first",
+        "train.csv",
+    );
 }

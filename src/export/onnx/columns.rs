@@ -155,7 +155,11 @@ impl<'a> Columns<'a> {
     pub fn finite(&self, column: &str) -> Value {
         let onnx = self.onnx;
         let numbers = match self.cells[column] {
-            Cells::Text { keys } => self.parse(column, keys, "NaN", DataType::Double),
+            Cells::Text { keys } => {
+                let words = missing_words(self.data, column, false);
+                let missing = text::is_among(onnx, keys, &words);
+                parse(onnx, keys, missing, "NaN", DataType::Double)
+            }
             Cells::Number(numbers) => numbers,
             Cells::Id(_) | Cells::Pixels(_) => unreachable!("a column of numbers is declared so"),
         };
@@ -185,7 +189,10 @@ impl<'a> Columns<'a> {
     pub fn id(&self, column: &str) -> Value {
         let onnx = self.onnx;
         match self.cells[column] {
-            Cells::Text { keys } => self.parse(column, keys, "-1", DataType::Int64),
+            Cells::Text { keys } => {
+                let missing = onnx.op("IsNaN", &[self.finite(column)]);
+                parse(onnx, keys, missing, "-1", DataType::Int64)
+            }
             Cells::Id(ids) => self.missing_as::<i64>(column).fold(ids, |ids, mark| {
                 without(onnx, ids, onnx.op_scalar("Equal", ids, mark))
             }),
@@ -197,13 +204,11 @@ impl<'a> Columns<'a> {
         let words = missing_words(self.data, column, false).into_iter();
         words.filter_map(|text| text.parse().ok())
     }
+}
 
-    fn parse(&self, column: &str, texts: Value, stand_in: &str, to: DataType) -> Value {
-        let onnx = self.onnx;
-        let missing = text::is_among(onnx, texts, &missing_words(self.data, column, false));
-        let stand_in = onnx.texts(&[stand_in.into()]);
-        onnx.cast(onnx.op("Where", &[missing, stand_in, texts]), to)
-    }
+fn parse(onnx: &Builder, texts: Value, missing: Value, stand_in: &str, to: DataType) -> Value {
+    let stand_in = onnx.texts(&[stand_in.into()]);
+    onnx.cast(onnx.op("Where", &[missing, stand_in, texts]), to)
 }
 
 /// Doubles as ids, with [`NO_ID`] for NaN.

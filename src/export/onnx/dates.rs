@@ -10,18 +10,27 @@ const DAY: i64 = 86_400;
 /// No zone's rules change outside these years.
 const YEARS: [i32; 2] = [1830, 2101];
 
-/// Doubles, with NaN for a missing one. Without a zone, times are taken as they come.
-pub fn date_part(onnx: &Builder, times: Value, part: DatePart, zone: Option<Zone>) -> Value {
+/// Doubles, with NaN for a missing one, or one that is listed in `missing`. Without a zone, times
+/// are taken as they come.
+pub fn date_part(
+    onnx: &Builder,
+    times: Value,
+    part: DatePart,
+    zone: Option<Zone>,
+    missing: &[i64],
+) -> Value {
     let op = |op, value, operand: i64| onnx.op_scalar(op, value, operand);
     let is_missing = onnx.op("IsNaN", &[times]);
     let times = onnx.op("Where", &[is_missing, onnx.scalar(0f64), times]);
     // A cast rounds towards 1970, which is upwards before it.
     let cut = onnx.cast(times, DataType::Int64);
     let is_late = onnx.op("Greater", &[onnx.cast(cut, DataType::Double), times]);
-    let mut seconds = onnx.op("Sub", &[cut, onnx.cast(is_late, DataType::Int64)]);
-    if let Some(zone) = zone {
-        seconds = onnx.op("Add", &[seconds, offsets(onnx, seconds, zone)]);
-    }
+    let utc = onnx.op("Sub", &[cut, onnx.cast(is_late, DataType::Int64)]);
+    let seconds = zone.map_or(utc, |zone| onnx.op("Add", &[utc, offsets(onnx, utc, zone)]));
+    let is_listed = missing
+        .iter()
+        .flat_map(|&mark| [utc, seconds].map(|time| op("Equal", time, mark)));
+    let is_missing = is_listed.fold(is_missing, |a, b| onnx.op("Or", &[a, b]));
     let clock = op("Mod", seconds, DAY);
     let days = op("Div", onnx.op("Sub", &[seconds, clock]), DAY);
     let double = |value| onnx.cast(value, DataType::Double);

@@ -8,7 +8,8 @@ use super::dates::date_part;
 use super::hashing::{cross_key, text_ids, text_key};
 use super::proto::DataType;
 use super::text::vocabulary_ids;
-use crate::data::{Encoding, FeatureEncoding, Pieces, Ramp, ScaledColumn, twin_of};
+use crate::data::{Encoding, FeatureEncoding, Pieces, Ramp, ScaledColumn, missing_times, twin_of};
+use crate::job::DataSpec;
 
 #[derive(Clone, Copy)]
 pub enum Encoded {
@@ -45,10 +46,11 @@ impl Encoded {
 pub fn encode(onnx: &Builder, columns: &Columns, features: &[FeatureEncoding]) -> Vec<Encoded> {
     let mut encoded: BTreeMap<&str, Value> = BTreeMap::new();
     for feature in features {
-        let number = |column: &str| match feature.date {
-            Some((_, part)) => {
+        let number = |column: &str| match &feature.date {
+            Some((format, part)) => {
                 let zone = columns.data.timezone.filter(|_| feature.written.has_zones);
-                date_part(onnx, columns.finite(column), part, zone)
+                let missing = missing_times(columns.data, column, format);
+                date_part(onnx, columns.finite(column), *part, zone, &missing)
             }
             None => columns.number(column),
         };
@@ -121,7 +123,7 @@ pub fn encode(onnx: &Builder, columns: &Columns, features: &[FeatureEncoding]) -
                 column,
                 boundaries,
                 default,
-            } => bucket(onnx, number(column), boundaries, *default),
+            } => bucket(onnx, columns.data, number(column), boundaries, *default),
             Encoding::Vocabulary { column, values } => {
                 let ((keys, missing), written) = (columns.keys(column), &feature.written.spellings);
                 without(
@@ -249,15 +251,21 @@ fn signed_log(onnx: &Builder, numbers: Value) -> Value {
 }
 
 /// Counts the boundaries that each number has reached.
-fn bucket(onnx: &Builder, numbers: Value, boundaries: &[f64], default: Option<f64>) -> Value {
+fn bucket(
+    onnx: &Builder,
+    data: &DataSpec,
+    numbers: Value,
+    boundaries: &[f64],
+    default: Option<f64>,
+) -> Value {
     let numbers = default.map_or(numbers, |default| or_default(onnx, numbers, &[default]));
-    let (column, twins) = (
-        onnx.reshape_rows(numbers, &[1]),
-        boundaries.iter().map(|&edge| twin_of(edge)),
-    );
-    let is_twin = onnx.op("Equal", &[column, onnx.list(&Vec::from_iter(twins))]);
-    let reached = onnx.op("GreaterOrEqual", &[column, onnx.list(boundaries)]);
-    let reached = onnx.op("Or", &[reached, is_twin]);
+    let column = onnx.reshape_rows(numbers, &[1]);
+    let mut reached = onnx.op("GreaterOrEqual", &[column, onnx.list(boundaries)]);
+    if !data.reads_as_text() {
+        let twins = Vec::from_iter(boundaries.iter().map(|&edge| twin_of(edge)));
+        let is_twin = onnx.op("Equal", &[column, onnx.list(&twins)]);
+        reached = onnx.op("Or", &[reached, is_twin]);
+    }
     let count = onnx.sum(onnx.cast(reached, DataType::Int64), 1);
     without(onnx, count, onnx.op("IsNaN", &[numbers]))
 }

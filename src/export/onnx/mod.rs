@@ -45,6 +45,10 @@ pub fn check_onnx<'a>(job: &'a Job, features: &[FeatureEncoding]) -> Result<&'a 
             "a feature reads the column {PREDICTION:?}, but that is the name of the ONNX model's output, and \
              an input cannot share it; rename the column"
         );
+        ensure!(
+            spec.all_columns().all(|column| !column.is_empty()),
+            "the feature {name:?} reads a column without a name, but an ONNX input needs one; name the column"
+        );
         let dates = spec.sources().iter().filter(|_| spec.date.is_some());
         for column in dates {
             let mut others = job.features.iter().filter(|other| other.date.is_none());
@@ -89,9 +93,9 @@ impl Export<'_> {
         ))
     }
 
-    /// What a caller needs to turn cells into numbers: the spellings of a missing one, which are dates, and
-    /// the zone in which to take a time that has none.
-    fn input_metadata(&self, data: &DataSpec) -> [(String, String); 3] {
+    /// What a caller needs to turn cells into numbers: the spellings of a missing one, which are dates,
+    /// the zone to which a time with a zone is converted, and the zone in which to count a clock's seconds.
+    fn input_metadata(&self, data: &DataSpec) -> [(String, String); 4] {
         let (mut missing, mut dates, mut zones) = (Map::new(), Map::new(), Map::new());
         for (feature, encoding) in self.job.features.iter().zip(&self.features) {
             for column in feature.all_columns() {
@@ -103,8 +107,14 @@ impl Export<'_> {
                 }
             }
         }
-        [("missing", missing), ("dates", dates), ("zones", zones)]
-            .map(|(key, map)| (key.into(), json!(map).to_string()))
+        let timezone = (!data.reads_as_text()).then(|| data.timezone.unwrap_or_default());
+        [
+            ("missing", json!(missing)),
+            ("dates", json!(dates)),
+            ("timezone", json!(timezone)),
+            ("zones", json!(zones)),
+        ]
+        .map(|(key, value)| (key.into(), value.to_string()))
     }
 }
 
