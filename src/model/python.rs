@@ -187,6 +187,15 @@ impl ModelDescription {
         ours.check_samples(theirs)
     }
 
+    /// For an evaluation, whose code may have been edited.
+    pub fn check_reader(&self, stored: &Self) -> Result<()> {
+        self.check_variables(stored)?;
+        match self.python.as_ref().zip(stored.python.as_ref()) {
+            Some((ours, theirs)) if ours.code == theirs.code => ours.check_samples(theirs),
+            _ => Ok(()),
+        }
+    }
+
     /// Whether a job that is not running may go on with this model.
     pub fn check_resume(&self, stored: &Self, job: &Job) -> Result<()> {
         let Some((ours, theirs)) = self.python.as_ref().zip(stored.python.as_ref()) else {

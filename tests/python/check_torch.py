@@ -85,6 +85,8 @@ def optimizers():
         ("tied", {"type": "adam", "epsilon": 0.01, "weight_decay": 0.1}, lambda p: adam(p, eps=0.01, weight_decay=0.1)),
         ("sparse", {"type": "sgd", "learning_rate": 0.5}, lambda p: sgd(p, 0.5)),
         ("odd", {"type": "momentum", "learning_rate": 0.1}, lambda p: sgd(p, 0.1, 0.9)),
+        ("viewed", {"type": "sgd", "learning_rate": 0.1}, lambda p: sgd(p, 0.1)),
+        ("scripted", {"type": "sgd", "learning_rate": 0.1}, lambda p: sgd(p, 0.1)),
         ("cast", {"type": "sgd", "learning_rate": 0.1}, lambda p: sgd(p, 0.1)),
     ]:
         print(net, section)

@@ -112,15 +112,11 @@ impl PythonEngine {
             torch: module.torch.clone(),
             device: module.device.clone(),
             threads: engine.supervisor.setup.threads,
-            samples: if trains {
-                engine.samples()?
-            } else {
-                BTreeMap::new()
-            },
+            samples: engine.samples()?,
         });
         match stored {
             Some(stored) if trains => engine.description.check_worker(stored, job)?,
-            Some(stored) => engine.description.check_variables(stored)?,
+            Some(stored) => engine.description.check_reader(stored)?,
             None => {}
         }
         Ok(engine)

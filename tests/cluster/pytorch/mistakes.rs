@@ -108,6 +108,16 @@ fn mistakes_in_the_file_are_named() {
             "changed the parameter bias in place",
         ),
         (
+            "def model(args): m = torch.nn.Linear(2, 1); m.bias.requires_grad_(False); return m\n\
+             def loss(model, batch): return model.requires_grad_()(batch).sum()",
+            "loss() unfroze bias",
+        ),
+        (
+            "def model(args): m = torch.nn.Linear(2, 1); m.register_buffer('low', torch.ones(1)); return m\n\
+             def loss(model, batch): model.low.resize_(2); return model(batch).sum()",
+            "changed the shape or type of the buffer low",
+        ),
+        (
             "import os\ndef collate(rows): return torch.stack(rows) + hash(os.urandom(8)) % 1000 / 7",
             "differs from one read to the next",
         ),
@@ -122,6 +132,49 @@ fn mistakes_in_the_file_are_named() {
     bare.env("PYTHONPATH", folder.path("shadow"))
         .exits(2)
         .said("cannot import PyTorch (none here); install");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn eval_scores_the_rows_that_training_did_or_refuses() {
+    let folder = Folder::new();
+    let fitted = "scale = 1\ndef dataset(split, args):\n  global scale\n  \
+                  if split == 'train': scale = float(open('scale').read())\n  \
+                  return torch.arange(40.0).view(20, 2) / scale";
+    let flags = job(&folder, fitted);
+    folder.write("scale", "40");
+    let summary = folder.gradwell(&flags).exits(0).json();
+    let mut eval = folder.gradwell(&format!("eval {flags}"));
+    assert_eq!(eval.exits(0).json(), summary["eval"]);
+    fs::remove_file(folder.path("scale")).unwrap();
+    (eval.exits(2).said(r#"without dataset("train")"#))
+        .said("is not the one that the job began with");
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn metrics_that_leave_the_module_in_training_mode_do_not_change_the_loss() {
+    let eval = |more: &str| {
+        let folder = Folder::new();
+        let dropout = "def model(args): return torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(2, 1))";
+        let flags = job(&folder, &format!("{dropout}\n{more}"));
+        folder.gradwell(&flags).exits(0).json()["eval"].take()
+    };
+    assert_eq!(
+        eval("def metrics(model, batch): model.train(); return {}"),
+        eval("")
+    );
+}
+
+#[test]
+#[ignore = "needs PyTorch"]
+fn batches_may_be_sparse_or_jagged() {
+    let folder = Folder::new();
+    let more = "def collate(rows): return (torch.nested.nested_tensor(rows, layout=torch.jagged), \
+                torch.sparse_coo_tensor([[0], [0]], [1.0], (2**21, 2**21)))\n\
+                def loss(model, batch): return model(batch[0].to_padded_tensor(0.0)).square().mean()";
+    let summary = folder.gradwell(&job(&folder, more)).exits(0).json();
+    assert_eq!(summary["rows_trained"], 20);
 }
 
 #[test]

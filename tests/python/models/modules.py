@@ -77,8 +77,19 @@ class Cast(nn.Module):
             return self.head(self.body(x)).float()
 
 
+class Viewed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(6, 5)
+        self.decoder = self.encoder.weight.data.t()
+
+    def forward(self, x, ids):
+        return self.encoder(x + self.encoder(x) @ self.decoder.t())
+
+
 def model(args):
-    module = {"normed": Normed, "tied": Tied, "odd": Odd, "sparse": Sparse, "cast": Cast}[args["net"]]()
+    nets = {"normed": Normed, "tied": Tied, "odd": Odd, "sparse": Sparse, "cast": Cast, "viewed": Viewed}
+    module = torch.jit.script(Normed()) if args["net"] == "scripted" else nets[args["net"]]()
     return torch.compile(module, backend="aot_eager") if args.get("compile") else module
 
 

@@ -25,7 +25,9 @@ def fingerprint(batch: object) -> Json:
     rest, tensors = split(batch)
     exact, sums = hashlib.sha256(b"" if tensors else rest), [0.0, 0.0]
     for tensor in tensors:
-        tensor = tensor.detach().to_dense()
+        if tensor.layout != torch.strided:
+            tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        tensor = tensor.detach()
         exact.update(repr((tensor.dtype, tensor.shape)).encode())
         if tensor.is_floating_point() or tensor.is_complex():
             values = tensor.real.flatten().double().nan_to_num(0, 0, 0)

@@ -65,10 +65,12 @@ class Model:
         self.user, self.module, self.device = user, module.to(device), device
         self.keys = list(module.state_dict())
         self.is_training: bool | None = None
+        self.modes: list[tuple[nn.Module, bool]] = []
         self.passes = 0
 
     def set_mode(self, is_training: bool) -> None:
-        if is_training == self.is_training:
+        """The user's last call may have left another."""
+        if is_training == self.is_training and all(module.training == mode for module, mode in self.modes):
             return
         self.is_training = is_training
         self.module.train(is_training)
@@ -77,10 +79,12 @@ class Model:
             for module, attribute in variable.places:
                 if variable.is_frozen and attribute == "running_mean":
                     module.eval()
+        self.modes = [(module, module.training) for module in self.module.modules()]
 
     def call(self, function: str, inputs: Inputs, spec: Json) -> Any:
         """Each call gets a batch of its own, since it may change it."""
         batch = inputs.batch(spec)
+        self.set_mode(bool(self.is_training))
         seed_generators(spec["seed"], self.device.type == "cuda")
         rows = f", for {name_rows(spec['indices'])}," if "indices" in spec else ""
         with blaming(f"{function}(){rows}"):

@@ -130,6 +130,13 @@ class Server:
     def start_loaders(self, user: ModuleType, request: Json) -> Json:
         """They are forks, which share the datasets' memory, made before there is a model or CUDA."""
         datasets = {}
+        if "train" not in request["splits"]:
+            # As in training, it comes first, since it may fit a scaling. But its files need not be here.
+            seed_generators(request["seed"])
+            try:
+                user.dataset("train", copy.deepcopy(request["args"]))
+            except Exception as error:  # noqa: BLE001
+                print(f'going on without dataset("train"), which raised {error!r}')
         for split in request["splits"]:
             seed_generators(request["seed"])
             with blaming(f'dataset("{split}")'):
@@ -176,6 +183,11 @@ class Server:
                     skipped.append(number)
                 else:
                     write(result, variable.output)
+            elif result is not None:
+                raise Mistake(
+                    f"loss() unfroze {variable.name}, but what model() or freeze has frozen stays so; "
+                    "to train it later, warm-start a second job"
+                )
         rows = [
             torch.zeros_like(table) if result is None else result
             for table, result in zip(inputs.tables, results[len(variables) :])

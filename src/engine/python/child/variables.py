@@ -29,7 +29,8 @@ class Variable:
             )
         self.name, self.tensor = name, tensor
         self.is_buffer = not isinstance(tensor, nn.Parameter)
-        self.is_frozen = self.is_view = False
+        self.is_frozen = self.is_view = self.has_alias = False
+        self.first_form = (tensor.shape, tensor.dtype)
         self.keys: list[str] = []
         self.places: list[tuple[nn.Module, str]] = []
 
@@ -50,19 +51,21 @@ class Variable:
             self.output = output
         if not self.is_buffer:
             tensor.requires_grad_(not self.is_frozen)
-            self.is_view = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+            is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+            # An alias would stay behind on the old memory.
+            self.is_view = is_plain and not self.has_alias
             self.load()
 
     def current(self) -> Tensor | None:
         """A pass may have assigned a buffer anew. `None` if it is a cache that has changed its shape."""
         module, attribute = self.places[0]
-        tensor = module._buffers.get(attribute) if self.is_buffer else self.tensor
-        if tensor is not None and (tensor.shape, tensor.dtype) == (self.tensor.shape, self.tensor.dtype):
+        tensor = getattr(module, attribute, None) if self.is_buffer else self.tensor
+        if tensor is not None and (tensor.shape, tensor.dtype) == self.first_form:
             return tensor
         if self.keys:
             raise Mistake(
-                f"a pass changed the shape or type of the buffer {self.name}; "
-                "if it is a cache, register it with persistent=False"
+                f"a pass changed the shape or type of the buffer {self.name}; make the first pass in model(), "
+                "or if it is a cache, register it with persistent=False"
             )
         return None
 
@@ -98,6 +101,14 @@ def decode(floats: Tensor, like: Tensor) -> Tensor:
     return floats.view(like.shape)
 
 
+def memory_of_attributes(model: nn.Module) -> set[int]:
+    """Where the tensors lie that are neither parameters nor buffers, as `self.tied = self.layer.weight.t()`."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    items = (item for value in values for item in (value if isinstance(value, (list, tuple)) else [value]))
+    plain = (item for item in items if type(item) is Tensor and item.layout == torch.strided)
+    return {tensor.untyped_storage().data_ptr() for tensor in plain}
+
+
 def find_variables(model: nn.Module) -> list[Variable]:
     """Tied ones once, in the order of the modules."""
     found: dict[int, Variable] = {}
@@ -111,7 +122,9 @@ def find_variables(model: nn.Module) -> list[Variable]:
             raise Mistake(f"state_dict() has {key}, which is neither a parameter nor a buffer; make it a buffer")
         found[id(value)].keys.append(key)
     starts: dict[int, Variable] = {}
+    aliased = memory_of_attributes(model)
     for variable in found.values():
+        variable.has_alias = variable.tensor.untyped_storage().data_ptr() in aliased
         variable.name = variable.keys[0] if variable.keys else variable.name
         other = starts.setdefault(variable.tensor.data_ptr(), variable)
         is_trained = variable.tensor.requires_grad or other.tensor.requires_grad
