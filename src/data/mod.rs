@@ -32,7 +32,7 @@ pub use format::{
     BOOLEANS, CROSS_HALVES, DATE_FORMATS, DELIMITERS, Hints, ITEM_MARK, MAX_EXACT_FLOAT, NameIndex,
     NumberError, NumberFormat, PATH_COLUMN, TIMESTAMP_FORMATS, compose, date_part, is_infinity,
     is_number_or_truth, is_total, keys_of, loose, missing_numbers, missing_times, missing_words,
-    read_clock, read_id, read_offset, read_other_form, split_list, widen, words,
+    read_clock, read_id, read_offset, read_other_form, split_list, unambiguous_mark, widen, words,
 };
 pub use guard::is_guarded;
 pub use instances::{BadInstance, InstanceEncoder};

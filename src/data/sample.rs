@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::format::{
     Hints, Layout, MAX_COLUMNS, NameIndex, ParquetFile, ParquetReader, Position, RawRecord,
@@ -88,11 +88,14 @@ impl Sample {
                 .add_file(file, hints, budget)
                 .with_context(|| context(file))?;
         }
-        let nothing = || format!("{} has no rows of data", path.display());
-        ensure!(
-            sampler.seen > 0,
-            sampler.sample.first_broken.unwrap_or_else(nothing)
-        );
+        match &sampler.sample.first_broken {
+            _ if sampler.seen > 0 => {}
+            Some(first) if sampler.sample.format.is_none() => bail!(
+                "{first}, and no row is sound; give each field a name in the header (in R, save with row.names=FALSE), or see --delimiter"
+            ),
+            Some(first) => bail!("{first}"),
+            None => bail!("{} has no rows of data", path.display()),
+        }
         sampler.kept.sort_by_key(|(number, _)| *number);
         let total_rows = (sampler.seen as f64 * (bytes as f64 / bytes_read as f64)).round() as u64;
         Ok(Self {

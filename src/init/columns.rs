@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use chrono::Datelike;
 use tracing::{info, warn};
 
 use super::column_types::{
@@ -25,6 +26,8 @@ const ROW_WORDS: [&str; 8] = [
 const MAX_MISSING_SPELLINGS: usize = 5;
 /// A date can be mistyped in more ways, and little else looks like one.
 const MAX_STRAY_DATES: usize = 100;
+/// Two digits are read as 1970 to 2069, but those from here on are more often a year of birth.
+const FIRST_UNCLEAR_YEAR: i32 = 2050;
 /// Of a value, on average. Names and codes have fewer.
 const MIN_WORDS_IN_PROSE: f64 = 2.5;
 const MANY_VALUES: usize = 1000;
@@ -69,6 +72,10 @@ pub fn infer_columns(table: &mut SampleTable, flags: &Corrections) -> Result<Vec
         let decision = match name.as_str() {
             "" => Decision::Skip("no name"),
             _ if field == table.label => continue,
+            // pandas calls an index so in Parquet, where a CSV file has no name.
+            _ if name.starts_with("__index_level_") && profile.forced.is_none() => {
+                Decision::Skip("no name")
+            }
             _ => match lists.remove(&field) {
                 Some(Some(decision)) => decision,
                 Some(None) => continue,
@@ -190,6 +197,17 @@ impl ColumnProfile<'_> {
             let day = |text: &str| Some(date_part(read_date(text, &format)?, DatePart::Days));
             let odd = self.unreadable(|text| day(text).is_some());
             self.add_missing(&odd, "a date", missing);
+            let is_late = |text: &&str| {
+                read_date(text, &format).is_some_and(|it| it.year() >= FIRST_UNCLEAR_YEAR)
+            };
+            if format.contains("%y")
+                && let Some(text) = table.values(self.field).find(is_late)
+            {
+                bail!(
+                    "{name}: {} may be in either century; write the years with four digits, or leave the column out with --skip",
+                    table.quote(self.field, text)
+                );
+            }
             let days = Distribution::new(table.values(self.field).filter_map(day).collect());
             match stamps {
                 Some(_) if !format.starts_with("%s") => {

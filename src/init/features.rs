@@ -16,6 +16,9 @@ const MIN_PIECES: usize = 8;
 const MAX_PIECES: usize = 100;
 /// An outlier is further than this many times the spread of the middle values from them.
 const OUTLIER_SPREADS: f64 = 5.0;
+/// Unless one row in so many has it, and at least a few do: it is then a code, such as 999 for "never".
+const ROWS_PER_CODE: usize = 100;
+const LEAST_CODE_ROWS: usize = 5;
 /// In deviations, for the numbers of a vector.
 const CLIP: u32 = 6;
 /// A value that this many rows share, on average, can have a weight of its own.
@@ -227,8 +230,15 @@ fn boundaries(numbers: &Distribution, rows: u64) -> Vec<Value> {
     // A column of mostly zeros must still get all its pieces.
     let most = numbers.sorted.len().div_ceil(pieces);
     let kept = runs.iter().flat_map(|run| run.iter().take(most));
-    let kept = Vec::from_iter(kept.filter(|&&it| (low - reach..=high + reach).contains(&it)));
+    let is_near = |number: &f64| (low - reach..=high + reach).contains(number);
+    let kept = Vec::from_iter(kept.filter(|it| is_near(it)));
     let mut edges = Vec::from_iter((0..=pieces).map(|cut| *kept[(kept.len() - 1) * cut / pieces]));
+    let common = (numbers.sorted.len() / ROWS_PER_CODE).max(LEAST_CODE_ROWS);
+    let codes = runs
+        .iter()
+        .filter(|run| run.len() >= common && !is_near(&run[0]));
+    edges.extend(codes.map(|run| run[0]));
+    edges.sort_by(f64::total_cmp);
     edges.dedup();
     if let [only] = edges[..] {
         edges.push(only + only.abs().max(1.0));

@@ -8,6 +8,7 @@ use tracing::{info, warn};
 use super::corrections::Corrections;
 use crate::data::{
     NumberError, NumberFormat, Sample, is_infinity, is_number_or_truth, is_total, loose,
+    unambiguous_mark,
 };
 use crate::job::{DecimalMark, Format, USUAL_MISSING, first_repeat, suggest};
 
@@ -275,6 +276,18 @@ impl SampleTable {
             ensure!(
                 flags.decimal.is_some() || !is_tie || self.sample.delimiter == Some(','),
                 "{} may have a decimal comma or a comma between thousands; say which with --decimal , or --decimal .",
+                self.quote(field, text)
+            );
+        }
+        // Where semicolons delimit, commas are often the decimal mark, so 4.674 may be a whole number.
+        let dotted = || cells().filter(|(_, text)| text.contains('.'));
+        if let Some((field, text)) = dotted().next()
+            && (self.sample.delimiter, decimal, is_tie) == (Some(';'), DecimalMark::Point, true)
+        {
+            ensure!(
+                flags.decimal.is_some()
+                    || dotted().any(|(_, text)| unambiguous_mark(text).is_some()),
+                "{} may have a decimal point or a point between thousands; say which with --decimal . or --decimal ,",
                 self.quote(field, text)
             );
         }

@@ -265,6 +265,45 @@ fn a_workbook_with_percentages_as_text_and_as_numbers_gives_the_job_of_its_csv()
 }
 
 #[test]
+fn a_common_far_value_gets_a_boundary_and_a_rare_one_does_not() {
+    let last = |one_in| {
+        let days = |row| {
+            if row % one_in == 7 % one_in {
+                999
+            } else {
+                noise(row, 22)
+            }
+        };
+        let job = init(
+            &table("days,y", 90, |row| format!("{},{}", days(row), row % 2)),
+            "y",
+        );
+        job["features"][0]["boundaries"]
+            .as_array()
+            .unwrap()
+            .last()
+            .unwrap()
+            .as_f64()
+    };
+    assert_eq!([last(3), last(50)], [Some(999.0), Some(21.0)]);
+}
+
+#[test]
+fn a_databases_null_is_no_class_and_the_index_of_pandas_no_feature() {
+    let line = |row| {
+        format!(
+            "{}\t{}\t{}",
+            row % 30,
+            noise(row, 50),
+            ["0", "1", "\\N"][row as usize % 3]
+        )
+    };
+    let job = init(&table("__index_level_0__\tx\ty", 90, line), "y");
+    assert_eq!(job["data"]["missing_in"], json!({"y": ["\\N"]}));
+    assert_eq!(features(&job), ["x numeric"]);
+}
+
+#[test]
 fn a_european_export_with_a_title_is_understood() {
     let text = table("Umsatz 2024;;\n\nPreis;Tag;y", 200, |row| {
         format!(
@@ -300,6 +339,15 @@ fn what_is_ambiguous_is_refused_with_advice() {
             "--date_format %d/%m/%Y",
         ),
         (rows("x;y", |row| format!("1,{};", 101 + row)), "--decimal"),
+        (rows("x;y", |row| format!("4.{};", 101 + row)), "--decimal"),
+        (
+            rows("x,y", |row| format!("{row},{},", row % 7)),
+            "row.names=FALSE",
+        ),
+        (
+            rows("born,y", |row| format!("15-MAR-{},", 50 + row)),
+            "either century",
+        ),
         (
             rows("x,z,y\nkg,m,text", |row| format!("{row}.5,{},", row % 3)),
             "line 2 has words",

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::data::USUAL_MISSING_IN_TEXT;
 use super::features::is_inherited_image_key;
-use super::{FeatureSpec, FeatureType, Job, USUAL_MISSING};
+use super::{FeatureSpec, FeatureType, Job};
 
 /// Longer values are cut short in messages.
 const MAX_SHOWN_CHARS: usize = 120;
@@ -58,7 +59,7 @@ const FILLED_IN: &[&str] = &["train.mode", "train.batches_per_step", "model.thre
 /// stored the usual spellings of a missing value, and has had its other settings written in.
 fn is_inherited(key: &str, stored: &Value) -> bool {
     match key {
-        "data.missing" => *stored == json!(USUAL_MISSING),
+        "data.missing" => *stored == json!(USUAL_MISSING_IN_TEXT),
         _ => key == "data.values" || is_inherited_image_key(key),
     }
 }

@@ -170,9 +170,11 @@ pub enum LabelType {
 }
 
 /// What stands for a missing number, date or id. Among categories, `NA` is a region.
-pub const USUAL_MISSING: [&str; 9] = [
-    "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL",
+pub const USUAL_MISSING: [&str; 10] = [
+    "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "\\N",
 ];
+/// Those under `"values": "text"`.
+pub const USUAL_MISSING_IN_TEXT: &[&str] = USUAL_MISSING.split_at(9).0;
 
 fn yes() -> bool {
     true
@@ -230,14 +232,15 @@ impl DataSpec {
 
     /// The spellings of a missing value in a column, besides the empty one.
     pub fn missing_words(&self, column: &str, is_category: bool) -> Vec<String> {
-        let has_usual = match self.reads_as_text() {
-            true => self.missing.is_none(),
-            false => !is_category,
+        let usual = match self.reads_as_text() {
+            true if self.missing.is_none() => USUAL_MISSING_IN_TEXT,
+            false if !is_category => &USUAL_MISSING,
+            _ => &[],
         };
-        let usual = USUAL_MISSING.into_iter().filter(|_| has_usual);
         let own = self.missing.iter().chain(self.missing_in.get(column));
         usual
-            .map(String::from)
+            .iter()
+            .map(|&word| word.to_owned())
             .chain(own.flatten().cloned())
             .collect()
     }

@@ -104,7 +104,7 @@ impl FolderStatus {
         let (plan, history) = model_dir.history(&record, &record.job)?;
         let follow = history.map(|history| -> Result<_> {
             let (job, mut folder) = (&record.job, Folder::default());
-            folder.update(Lister::default().list(job, &record.data_root(data_root), 0)?);
+            folder.update(Lister::after(&history).list(job, &record.data_root(data_root), 0)?);
             let (done, held) = (Ledger::from(0..step), model_dir.steps_held_by_all()?);
             Ok(history.status((job, &plan), &folder, &done, held, usize::MAX))
         });

@@ -286,6 +286,34 @@ fn a_file_with_a_ruinous_number_or_a_renamed_key_is_set_aside() {
     catch_up(&folder, &job);
     folder.write("counted/b.csv", "id,target\n1,1e30\n");
     catch_up(&folder, &job).said("b.csv, line 2: the label is 1e30");
+
+    let job = job + " --model_dir weighed --set data.train=heavy --set data.weight=w";
+    folder.write("heavy/a.csv", "id,target,w\n0,1,1\n");
+    catch_up(&folder, &job);
+    folder.write("heavy/b.csv", "id,target,w\n0,1,1e30\n");
+    catch_up(&folder, &job).said("b.csv, line 2: a weight is 1e30");
+}
+
+#[test]
+fn a_link_that_moves_on_to_each_new_file_hides_none() {
+    for is_hard in [true, false] {
+        let folder = Folder::new();
+        let (job, link) = (counting_job(&folder, 30), folder.path("in/clicks.csv"));
+        for day in 0..3 {
+            let name = format!("day{day}/clicks.csv");
+            folder.write(&format!("in/{name}"), counted_rows(10 * day..10 * day + 10));
+            let _ = fs::remove_file(&link);
+            match is_hard {
+                true => fs::hard_link(folder.path("in").join(name), &link).unwrap(),
+                false => std::os::unix::fs::symlink(name, &link).unwrap(),
+            }
+            assert_eq!(
+                catch_up(&folder, &job).json()["rows_trained"],
+                10 * day + 10
+            );
+        }
+        folder.assert_each_row_counted(1);
+    }
 }
 
 fn learnt_rows(rows: Range<u64>) -> String {

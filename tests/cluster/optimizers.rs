@@ -83,11 +83,12 @@ fn a_schedule_without_a_length_follows_the_epochs() {
     assert_eq!(digest("paused", "train.epochs=3"), given);
     let shorter = "train.epochs=3 optimizer.schedule.decay_steps=16";
     assert_ne!(digest("shorter", shorter), given);
+    let windows = "train.epochs=3 train.local_steps=2 train.local_optimizer.type=sgd";
     assert_eq!(
-        digest("local", "train.epochs=3 train.local_steps=2"),
+        digest("local", windows),
         digest(
             "local_given",
-            "train.epochs=3 train.local_steps=2 optimizer.schedule.decay_steps=11"
+            &format!("{windows} optimizer.schedule.decay_steps=11")
         )
     );
 }

@@ -163,6 +163,26 @@ fn a_warm_start_says_when_its_score_may_overlap() {
         assert_eq!(said.contains("may overlap"), overlaps, "{model}: {said}");
     }
 
+    let job = r#"{"data": {"holdout": 0.3, "label": {"column": "y", "type": "class"}},
+                  "features": [{"name": "town", "type": "vocabulary"}]}"#;
+    folder.write("towns.json", job);
+    for (model, rows, overlaps) in [
+        ("towns", "Oslo,yes\nBern,no\n", false),
+        ("same", "Oslo,yes\nRome,no\n", false),
+        ("values", "OSLO,yes\nBern,no\n", true),
+        ("classes", "Oslo,Yes\nBern,No\n", true),
+    ] {
+        folder.write("towns.csv", format!("town,y\n{}", rows.repeat(20)));
+        let mut train = folder.gradwell(&format!("--config towns.json --model_dir {model}"));
+        let source = if model == "towns" {
+            ""
+        } else {
+            "warm_start.from=towns"
+        };
+        let said = train.set("data.train=towns.csv").set(source).exits(0).log();
+        assert_eq!(said.contains("may overlap"), overlaps, "{model}: {said}");
+    }
+
     let released = repository("tests/released/format-1/text");
     folder
         .gradwell("--model_dir next --set")

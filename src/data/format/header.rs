@@ -80,6 +80,15 @@ pub fn columns(
             );
         }
     }
+    if layout.format == Some(Format::Jsonl) && !data.reads_as_text() {
+        // Another spelling of a key stands in for it, in the rows that lack it.
+        let read = Vec::from_iter(BTreeSet::from_iter(every_column(job, data)));
+        let (index, own) = (NameIndex::new(&read), BTreeSet::from_iter(names.clone()));
+        names.retain(|name| {
+            let key = index.find(name.as_bytes()).map(|at| &read[at as usize]);
+            key.is_none_or(|key| key == name || !own.contains(key))
+        });
+    }
     if matches!(layout.format, Some(Format::Jsonl | Format::Tfrecord)) {
         // Writers leave out keys without a value, so a few may be absent from the first rows.
         let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");

@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::lines::Lines;
-use super::record::{Keys, RawRecord};
-use super::value::{Datum, append, compose, decode_cell};
+use super::record::RawRecord;
+use super::value::{Datum, NameIndex, append, compose, decode_cell};
 
 /// Starts a string that stands for a number which serde_json would refuse or round.
 const NUMBER_MARK: &str = "\0number ";
@@ -31,20 +31,45 @@ impl Room {
     }
 }
 
-/// False at the end. An absent key gives a null.
-pub fn read(lines: &mut Lines, keys: &Keys, record: &mut RawRecord) -> Result<bool> {
+/// The keys that fill a record's fields.
+pub struct JsonKeys {
+    names: NameIndex,
+    count: usize,
+}
+
+impl JsonKeys {
+    pub fn new(columns: &[String]) -> Self {
+        let (names, count) = (NameIndex::new(columns), columns.len());
+        Self { names, count }
+    }
+}
+
+/// False at the end. An absent key gives a null. As in a header, its exact spelling comes first.
+pub fn read(lines: &mut Lines, keys: &JsonKeys, record: &mut RawRecord) -> Result<bool> {
     let Some((position, line)) = lines.next()? else {
         return Ok(false);
     };
-    record.start_typed(position, keys.len());
+    record.start_typed(position, keys.count);
     record.is_never_blank = false;
     let outcome = decode_cell(line, record.as_text).and_then(|line| {
+        let (mut respelled, mut nulls) = (Vec::new(), Vec::new());
         let outcome = each_cell(&line, record.as_text, &mut |key, value| {
-            let is_passed_over = record.as_text && value.is_object();
-            if let Some(&field) = keys.get(key).filter(|_| !is_passed_over) {
-                record.data[field] = datum_of(value, field, record);
+            let field = keys.names.exact.get(key.as_bytes()).map(|&at| at as usize);
+            match field.filter(|&field| field < keys.count) {
+                Some(_) if record.as_text && value.is_object() => {}
+                Some(field) if value.is_null() => nulls.push(field),
+                Some(field) => record.data[field] = datum_of(value, field, record),
+                None if record.as_text => {}
+                None => {
+                    respelled.extend(keys.names.find_loosely(key).map(|at| (at as usize, value)))
+                }
             }
         });
+        for (field, value) in respelled {
+            if record.data[field] == Datum::Null && !nulls.contains(&field) {
+                record.data[field] = datum_of(value, field, record);
+            }
+        }
         outcome.map_err(|error| {
             let cause = error.to_string().replace("at line 1 column", "at column");
             format!("it is not one JSON object ({cause})")

@@ -37,6 +37,6 @@ pub use value::{
     Note, NumberError, NumberFormat, TIMESTAMP_FORMATS, TextMap, Value, compose, date_part,
     is_infinity, is_number_or_truth, keys_of, loose, missing_numbers, missing_times, missing_words,
     printable, read_clock, read_id, read_offset, read_other_form, show, split_list, text_key,
-    widen, words,
+    unambiguous_mark, widen, words,
 };
 pub use workbook::Sheet;

@@ -121,20 +121,24 @@ impl Parser {
         labels: Labels,
         decimal: DecimalMark,
     ) -> Result<Arc<Self>> {
-        Self::build(job, columns, labels, decimal, true)
+        Self::build(job, columns, labels, Some(decimal), true)
+    }
+
+    /// For JSON that the job was not written for, where `"1.125"` may have a decimal point.
+    pub fn of_new_json(job: &Job, columns: &[String], labels: Labels) -> Result<Arc<Self>> {
+        Self::build(job, columns, labels, None, true)
     }
 
     /// Reads values as for a file of JSON Lines that is to be predicted.
     pub fn of_instances(job: &Job, columns: &[String]) -> Result<Arc<Self>> {
-        let decimal = data_of(job)?.decimal.unwrap_or_default();
-        Self::build(job, columns, Labels::Ignored, decimal, false)
+        Self::build(job, columns, Labels::Ignored, None, false)
     }
 
     fn build(
         job: &Job,
         columns: &[String],
         labels: Labels,
-        decimal: DecimalMark,
+        decimal: Option<DecimalMark>,
         is_numbered: bool,
     ) -> Result<Arc<Self>> {
         let data = data_of(job)?;

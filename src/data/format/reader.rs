@@ -16,7 +16,7 @@ use super::sequential::{SequentialFile, SequentialReader, Syntax};
 use super::workbook::Sheet;
 use crate::data::images::{ImageCache, ImageChecks, NO_HASH};
 use crate::data::source::{DataFile, FoundEncoding, data_of, image_path, open_file, reads_idx};
-use crate::job::{DecimalMark, Job};
+use crate::job::{DecimalMark, Format, Job};
 use crate::storage::is_remote;
 
 /// How many images are decoded side by side.
@@ -216,7 +216,13 @@ impl RowReader {
         let parser_for = |layout: &Layout| {
             let columns = header::columns(job, data, layout, path, labels);
             let decimal = header::decimal_mark(job, data, file, layout, &columns);
-            match Parser::new(job, &columns, labels, decimal) {
+            let parser = match layout.format {
+                Some(Format::Jsonl) if file.may_have_points => {
+                    Parser::of_new_json(job, &columns, labels)
+                }
+                _ => Parser::new(job, &columns, labels, decimal),
+            };
+            match parser {
                 Err(error) if layout.format.is_none() && layout.found == 0 => bail!(
                     "{error}. If the file has no header line, name its columns in data.columns; if its fields were not told apart, set data.delimiter"
                 ),
@@ -240,7 +246,8 @@ impl RowReader {
         let format = FormatReader::Sequential(table.rows_after(&syntax, layout.last_line)?);
         let reader = Self {
             encoding,
-            is_between_commas: layout.delimiter == Some(','),
+            is_between_commas: layout.delimiter == Some(',')
+                || layout.format == Some(Format::Jsonl),
             ..Self::new(path, format, parser, columns)
         };
         Ok(match can_seek {

@@ -1,10 +1,12 @@
 //! A file of text or TFRecord, whose rows follow each other: its syntax, and a look at its first rows.
 
 use std::io::{Cursor, Read};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
 use super::csv::{CsvReader, Dialect, HeadRow};
+use super::jsonl::JsonKeys;
 use super::lines::Lines;
 use super::record::{Keys, MAX_RECORD_BYTES, Position, RawRecord};
 use super::tfrecord::{self, ExampleReader};
@@ -24,7 +26,7 @@ pub const HEAD_ROWS: usize = 200;
 #[derive(Clone)]
 pub enum Syntax {
     Csv(Dialect),
-    Json(Keys),
+    Json(Arc<JsonKeys>),
     Examples(Keys),
     Libsvm,
 }
@@ -37,7 +39,7 @@ impl Syntax {
             Format::Tfrecord => Self::Examples(keys()),
             Format::Libsvm => Self::Libsvm,
             Format::Criteo => Self::Csv(Dialect::quoted(b'\t')),
-            _ => Self::Json(keys()),
+            _ => Self::Json(JsonKeys::new(columns).into()),
         }
     }
 
@@ -57,7 +59,7 @@ impl Syntax {
 
 pub enum SequentialReader {
     Csv(Box<CsvReader>),
-    Json(Lines, Keys),
+    Json(Lines, Arc<JsonKeys>),
     Examples(ExampleReader),
     Libsvm(Lines),
 }

@@ -22,6 +22,9 @@ pub struct Fingerprint {
     /// `None` when the samples cover the file, or it is too large, remote or Parquet.
     whole: Option<u64>,
     samples: u64,
+    /// See [`Self::add_pages`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pages: Option<u64>,
     /// Of a class folder: a hash of each image's name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     names: Vec<u32>,
@@ -38,6 +41,7 @@ impl Fingerprint {
             return Ok(Self {
                 whole: None,
                 samples: images.iter().fold(0, add),
+                pages: None,
                 names: images.iter().map(name_hash).collect(),
             });
         }
@@ -49,13 +53,26 @@ impl Fingerprint {
             Ok(Self {
                 whole,
                 samples,
+                pages: None,
                 names: Vec::new(),
             })
         })
     }
 
+    /// Two Parquet files of other rows may have one footer. That matters where the digest tells
+    /// whether a file is new, and only there is it worth the reads.
+    pub fn add_pages(&mut self, path: &Path) -> Result<()> {
+        let pages = |input: &Input| {
+            parquet_footer(input)?
+                .map(|_| hash_spread(input))
+                .transpose()
+        };
+        self.pages = with_input(path, pages)?;
+        Ok(())
+    }
+
     pub fn digest(&self) -> u64 {
-        self.samples ^ self.whole.unwrap_or(0).rotate_left(1)
+        self.samples ^ self.whole.or(self.pages).unwrap_or(0).rotate_left(1)
     }
 
     /// Takes out of a class folder the images that it did not have, and gives their paths.
@@ -103,13 +120,19 @@ fn hash_whole(input: &Input) -> Result<u64> {
 
 /// Of a Parquet file it takes the footer, and says so.
 fn hash_samples(input: &Input) -> Result<(u64, bool)> {
-    let pieces = input.size().div_ceil(PIECE_BYTES);
-    let spread = |sample| sample * (pieces - 1) / (SAMPLED_PIECES - 1);
     Ok(match parquet_footer(input)? {
         Some(footer) => (xxh3_64_with_seed(&footer, input.size()), true),
-        None if pieces <= SAMPLED_PIECES => (hash_whole(input)?, false),
-        None => (hash(input, (0..SAMPLED_PIECES).map(spread))?, false),
+        None => (hash_spread(input)?, false),
     })
+}
+
+fn hash_spread(input: &Input) -> Result<u64> {
+    let pieces = input.size().div_ceil(PIECE_BYTES);
+    let spread = |sample| sample * (pieces - 1) / (SAMPLED_PIECES - 1);
+    match pieces <= SAMPLED_PIECES {
+        true => hash_whole(input),
+        false => hash(input, (0..SAMPLED_PIECES).map(spread)),
+    }
 }
 
 fn hash(input: &Input, pieces: impl Iterator<Item = u64>) -> Result<u64> {

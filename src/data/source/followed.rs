@@ -16,7 +16,7 @@ use super::pattern::{fixed_part, has_image_extension};
 use super::spec::data_of;
 use super::table_formats::refuse_versioned_table;
 use crate::distributed::checkpoint::model_dir_of_claim;
-use crate::distributed::follow::{FileKey, Listing, Stamp};
+use crate::distributed::follow::{FileKey, History, Listing, Stamp};
 use crate::job::{DataRoot, Job};
 use crate::storage::{is_remote, open_for_writing};
 
@@ -39,6 +39,8 @@ const MAX_PROBLEMS: usize = 100;
 
 #[derive(Default)]
 pub struct Lister {
+    /// A file under one of these would not be trained, so it is listed under another if it has one.
+    pub reused_names: Vec<String>,
     digest: u64,
     files: BTreeMap<FileKey, Stamp>,
     /// The paths whose files are known not to be a versioned table's.
@@ -46,6 +48,13 @@ pub struct Lister {
 }
 
 impl Lister {
+    pub fn after(history: &History) -> Self {
+        Self {
+            reused_names: history.reused_names(),
+            ..Self::default()
+        }
+    }
+
     /// Gives only the changes if `since` is the digest of its last listing.
     pub fn list(&mut self, job: &Job, root: &DataRoot, since: u64) -> Result<Listing> {
         let (mut listing, mut distinct) = (Listing::default(), BTreeMap::new());
@@ -59,7 +68,9 @@ impl Lister {
             for file in files {
                 let real = (file.path.canonicalize()).unwrap_or_else(|_| file.path.clone());
                 // A link such as `latest.csv` must not bring a file's rows a second time.
-                let is_link = !real.ends_with(&file.name);
+                let is_link = !real.ends_with(&file.name)
+                    || file.path.is_symlink()
+                    || self.reused_names.contains(&file.name);
                 let identity = match real.metadata() {
                     Ok(about) if about.nlink() > 1 => Ok((about.dev(), about.ino())),
                     _ => Err(real.clone()),

@@ -16,6 +16,8 @@ use crate::job::{DataRoot, FeatureType, Job};
 /// A number this many deviations from the first files' mean is a mistake. The scaling is fixed, so it
 /// would make the weights infinite, at every resume too.
 const MAX_DEVIATIONS: f64 = 1e6;
+/// Of a row or a list's item. Nothing scales it, and a gradient's square must stay finite.
+const MAX_WEIGHT: f32 = 1e15;
 
 /// `None` if it has no rows.
 pub fn survey_first_file(
@@ -84,6 +86,12 @@ impl Survey {
                     feature.standardize != Some(false),
                 )?;
             }
+        }
+        for weight in row.item_weights.iter().chain([&row.weight]) {
+            ensure!(
+                weight.abs() <= MAX_WEIGHT,
+                "a weight is {weight:e}, which would ruin the model; correct it"
+            );
         }
         let mut labels = self.label_moments.iter().zip(&row.labels);
         labels.try_for_each(|(&moments, value)| check("the label", value, moments, false))

@@ -1,16 +1,24 @@
 //! What a warm start keeps of an earlier survey, so that the earlier weights keep their meaning.
 
 use anyhow::Result;
+use tracing::warn;
 
 use super::merged::Survey;
 use super::scan::{ColumnStats, check_vocabulary};
-use crate::data::format::NameIndex;
+use crate::data::format::{NameIndex, keys_of};
 use crate::job::{FeatureSpec, FeatureType, Job};
 
 impl Survey {
     /// A feature of the same name and meaning keeps the earlier scaling, and the earlier vocabulary
     /// with the new values appended. A label keeps its earlier classes if they cover the new ones.
     pub fn inherit(&mut self, job: &Job, earlier_job: &Job, earlier: &Survey) -> Result<()> {
+        let warn_of = |spelling: Option<&String>| {
+            if let Some(text) = spelling.filter(|_| job.held_out_share().is_some()) {
+                warn!(
+                    "the score may overlap with rows that the source trained on, if these files repeat them: it spelled {text:?} otherwise, and the holdout goes by the spelling"
+                );
+            }
+        };
         let mut rest = &mut self.columns[..];
         for feature in &job.features {
             let columns = rest.split_off_mut(..feature.width()).unwrap_or_default();
@@ -24,7 +32,9 @@ impl Survey {
                 match feature.kind {
                     FeatureType::Numeric => column.moments = old.moments,
                     FeatureType::Vocabulary => {
-                        column.append_to(feature, old, old.vocabulary(old_feature))?
+                        let before = &column.written.spellings | &old.written.spellings;
+                        column.append_to(feature, old, old.vocabulary(old_feature))?;
+                        warn_of(column.written.spellings.difference(&before).next());
                     }
                     _ => {}
                 }
@@ -44,6 +54,12 @@ impl Survey {
                     .iter()
                     .all(|class| known.find(class.as_bytes()).is_some())
                 {
+                    let old_keys = keys_of(data, old);
+                    warn_of(
+                        keys_of(data, classes)
+                            .iter()
+                            .find(|key| !old_keys.contains(key)),
+                    );
                     classes.clone_from(old);
                 }
             }

@@ -301,7 +301,10 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
     };
     let splitting = Some(job).filter(|_| known.is_none());
     check_size(&file.path, file.size, name.size)?;
-    let fingerprint = Fingerprint::of(&file)?;
+    let mut fingerprint = Fingerprint::of(&file)?;
+    if job.follows() && file.images.is_none() {
+        fingerprint.add_pages(&file.path)?;
+    }
     let image_cache = ImageCache::for_survey(job);
     let given = Vec::from_iter(
         data.labels()

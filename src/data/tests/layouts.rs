@@ -146,6 +146,9 @@ fn a_file_that_proves_its_decimal_mark_keeps_it() {
     for text in ["x;city\n1.125;a\n0.5;a\n", "x,city\n1.125,a\n"] {
         assert_eq!(dense(&german.stream(text, false).unwrap()[0], 0)[0], 1.125);
     }
+    let json = |text| german.stream(format!(r#"{{"x": "{text}", "city": "a"}}"#), false);
+    assert_fails(json("1.125"), "may not have ',' as its decimal mark");
+    assert_eq!(dense(&json("1.125,5").unwrap()[0], 0), [1125.5]);
     let stray = german.stream("x;city\n1.125;a\n2.250;a\n0.5;a\n", false);
     assert_fails(stray, "line 4: column 1 (x): \"0.5\" may not");
 }

@@ -293,6 +293,32 @@ fn a_row_without_any_value_is_skipped_in_training_and_keeps_its_place_in_predict
 }
 
 #[test]
+fn another_spelling_of_a_key_stands_in_only_where_a_row_lacks_the_key() {
+    let fixture = reading(RAW, &[]).file("train", "v,y\n1,1\n");
+    let rows = [
+        r#"{"v": 1}"#,
+        r#"{"V": 2}"#,
+        r#"{"V": 9, "v": 3}"#,
+        r#"{"v": null, "V": 9}"#,
+    ];
+    let new = fixture.stream(rows.join("\n"), false).unwrap();
+    assert_eq!(dense(&new[0], 0), [1.0, 2.0, 3.0, 0.0]);
+}
+
+#[test]
+fn followed_parquet_files_with_one_footer_are_told_apart() {
+    let content = |middle| {
+        let file = parquet(&labelled([1, middle, 9].map(Cell::Int)));
+        let fixture = reading(RAW, &["data.follow=true"]).file("train", file);
+        fixture.survey().unwrap().first_files(&fixture.job)[0]
+            .2
+            .content
+    };
+    assert_eq!(content(2), content(2));
+    assert_ne!(content(2), content(5));
+}
+
+#[test]
 fn a_duration_is_its_seconds() {
     let text = "v,y\n0 days 01:00:00.5,1\n-1 days +23:59:00,1\n2 days,1\n";
     let fixture = reading(RAW, &[]).file("train", text);

@@ -1,6 +1,6 @@
 //! The numbered decisions about a job's files. A successor that adds the same ones has the same plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use crate::distributed::plan::Plan;
 use crate::distributed::protocol::Ledger;
 
 const MAX_REASON_CHARS: usize = 600;
+const MAX_REUSED_NAMES: usize = 100;
 const CHANGED: &str = "it has changed since it was taken, and is not trained again; save new rows \
                        under a new name";
 
@@ -98,8 +99,8 @@ pub struct History {
     /// The files that were not trained as they are, and why.
     pub(super) reasons: BTreeMap<FileKey, Arc<str>>,
     pub(super) names: BTreeMap<FileKey, Known>,
-    /// By content and time, which a move keeps.
-    originals: BTreeMap<(u64, u64), usize>,
+    /// Each taken file's content and time, which a move keeps, and its number.
+    originals: BTreeSet<(u64, u64, usize)>,
 }
 
 impl History {
@@ -184,7 +185,7 @@ impl History {
             self.reasons.remove(&file);
         }
         self.names.insert(file, Known::Taken(number, stamp));
-        (self.originals).insert((taken.measures.content, stamp.modified), number);
+        (self.originals).insert((taken.measures.content, stamp.modified, number));
     }
 
     /// Whether nothing has been decided about the file as it is now.
@@ -198,6 +199,13 @@ impl History {
             Some(Known::Changed) => false,
             None => true,
         }
+    }
+
+    /// Those of taken files that now hold something else, as a link called `latest.csv` does.
+    pub fn reused_names(&self) -> Vec<String> {
+        let is_reused = |file: &&FileKey| matches!(self.names.get(file), Some(Known::Changed));
+        let reused = self.reasons.keys().filter(is_reused).take(MAX_REUSED_NAMES);
+        reused.map(|file| file.name.to_string()).collect()
     }
 
     /// Whether a file of this name was.
@@ -226,7 +234,11 @@ impl History {
             let taken = &self.taken[number];
             folder.files.get(&taken.file) != Some(&taken.stamp)
         };
-        let original = content.and_then(|it| self.originals.get(&(it, stamp.modified)).copied());
+        let original = content.and_then(|it| {
+            let alike =
+                (self.originals).range((it, stamp.modified, 0)..=(it, stamp.modified, usize::MAX));
+            alike.map(|&(.., number)| number).find(has_left)
+        });
         Some(match (self.names.get(file), surveyed) {
             (Some(Known::Changed), _) => return None,
             (Some(&Known::Taken(number, _)), _) => {
@@ -235,7 +247,7 @@ impl History {
                     false => Verdict::Changed,
                 }
             }
-            _ if let Some(number) = original.filter(has_left) => Verdict::SameAs(number),
+            _ if let Some(number) = original => Verdict::SameAs(number),
             (_, Ok(measures)) => Verdict::Taken(measures),
             (_, Err(_)) if !self.is_new(file, stamp) => return None,
             (_, Err(reason)) => Verdict::SetAside(shortened(reason)),

@@ -114,6 +114,28 @@ fn a_file_cannot_enter_the_plan_twice() {
 }
 
 #[test]
+fn a_moved_file_is_known_even_if_it_has_a_twin() {
+    let mut plan = Plan::new(&job(1), [vec![vec![10]], Vec::new()], 4, None);
+    let Decision {
+        stamp,
+        verdict: Verdict::Taken(measures),
+        ..
+    } = taken(1)
+    else {
+        unreachable!()
+    };
+    let twin = Decision {
+        file: taken(2).file,
+        ..taken(1)
+    };
+    let history = History::new(Vec::new(), vec![taken(1), twin.clone()], &mut plan).unwrap();
+    let mut folder = Folder::default();
+    folder.files.insert(twin.file, stamp);
+    let verdict = history.judge(&taken(3).file, stamp, Ok(measures), &folder);
+    assert_eq!(verdict, Some(Verdict::SameAs(0)));
+}
+
+#[test]
 fn a_file_in_a_folder_that_cannot_be_read_does_not_count_as_deleted() {
     let key = |name: &str| FileKey {
         entry: 0,

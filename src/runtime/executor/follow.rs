@@ -59,6 +59,7 @@ impl Executor {
         let surveyed = watch.survey.par_iter().map(survey).collect::<Result<_>>()?;
         // A listing that hangs must not hold up the next.
         let mut lister = std::mem::take(&mut *self.lister.lock());
+        lister.reused_names.clone_from(&watch.reused_names);
         let listing = lister.list(&assigned.job.parse()?, &assigned.root(), watch.since)?;
         *self.lister.lock() = lister;
         Ok(Blob::json(&Findings { surveyed, listing }))
@@ -113,12 +114,14 @@ pub fn has_ended(
     let idle_secs = |job: &Job| job.followed()?.idle_secs;
     let is_as_patient = idle_secs(job).is_some() && idle_secs(job) <= idle_secs(stored);
     let has_no_news = |root| {
-        Lister::default().list(job, root, 0).is_ok_and(|listing| {
-            let mut files = listing.changed.iter();
-            listing.folders.iter().any(|(_, is_seen)| *is_seen)
-                && !listing.has_failed
-                && !files.any(|(file, stamp)| history.is_new(file, *stamp) && !stamp.is_open)
-        })
+        Lister::after(history)
+            .list(job, root, 0)
+            .is_ok_and(|listing| {
+                let mut files = listing.changed.iter();
+                listing.folders.iter().any(|(_, is_seen)| *is_seen)
+                    && !listing.has_failed
+                    && !files.any(|(file, stamp)| history.is_new(file, *stamp) && !stamp.is_open)
+            })
     };
     match stop_reason {
         REPLAYED => job.replay().is_some(),

@@ -131,11 +131,14 @@ pub struct CellReader {
 }
 
 impl CellReader {
-    pub fn new(data: &DataSpec, decimal: DecimalMark, is_predicting: bool) -> Self {
+    /// Without a `decimal` mark it takes the job's, but no point for a mark between thousands alone.
+    pub fn new(data: &DataSpec, decimal: Option<DecimalMark>, is_predicting: bool) -> Self {
+        let is_stated = decimal.is_some() || data.reads_as_text();
         Self {
             number_format: NumberFormat {
-                decimal,
-                is_certain: data.decimal.is_some(),
+                decimal: decimal.or(data.decimal).unwrap_or_default(),
+                is_certain: (data.decimal)
+                    .is_some_and(|mark| is_stated || mark == DecimalMark::Point),
                 units: data.units.clone(),
             },
             zone: data.timezone.unwrap_or_default(),
@@ -287,7 +290,7 @@ impl CellReader {
                     }
                 };
                 let local = moment.in_zone(self.zone);
-                if cell.missing.has_time(moment.clock) || cell.missing.has_time(local) {
+                if cell.missing.has_time(local) {
                     return Ok(Value::Missing);
                 }
                 note(Note::Time {

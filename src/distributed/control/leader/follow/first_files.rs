@@ -38,7 +38,7 @@ impl FirstFiles {
         now: Now,
     ) -> Result<Option<Vec<AuxKind>>, Outcome> {
         if self.watcher.is_due(now) {
-            self.watcher.ask(Vec::new(), term, now);
+            self.watcher.ask(Vec::new(), Vec::new(), term, now);
         }
         if (self.watcher.receive(data, &History::default(), term, now)?).is_none() {
             return Ok(None);

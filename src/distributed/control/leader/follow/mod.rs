@@ -150,7 +150,8 @@ impl Follower {
         {
             let mut settled = self.watcher.settled(now);
             settled.truncate(SURVEYED_AT_ONCE);
-            self.watcher.ask(settled, term, now);
+            self.watcher
+                .ask(settled, self.history.reused_names(), term, now);
         }
         Ok(())
     }

@@ -77,10 +77,17 @@ impl Watcher {
         )
     }
 
-    pub fn ask(&mut self, survey: Vec<Arrival>, term: &mut Term, now: Now) {
+    pub fn ask(
+        &mut self,
+        survey: Vec<Arrival>,
+        reused_names: Vec<String>,
+        term: &mut Term,
+        now: Now,
+    ) {
         term.watch.replace(vec![AuxKind::Watch(Watch {
             survey: Vec::from_iter(survey.iter().map(|(file, stamp)| listed_file(file, *stamp))),
             since: self.folder.latest.digest,
+            reused_names,
         })]);
         (self.asked, self.asked_at) = (Some(survey), now);
     }
