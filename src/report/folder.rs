@@ -92,7 +92,8 @@ impl FolderStatus {
         };
         let evaluation = match ended["best_step"].as_u64() {
             best if ended["eval"].is_object() => Some(Scores::new(
-                best.unwrap_or(step),
+                best.or(ended["refit"]["scored_at_step"].as_u64())
+                    .unwrap_or(step),
                 &ended["eval"],
                 best.is_some(),
             )),

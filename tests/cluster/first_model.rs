@@ -172,6 +172,12 @@ fn a_refit_counts_each_row_once_an_epoch_through_a_crash() {
             summary["eval"]["mae"], 1e6,
             "they were scored before any visit"
         );
+        let status = folder
+            .gradwell("status --model_dir model")
+            .exits(0)
+            .stdout();
+        let scored = format!("evaluation at step {}", summary["refit"]["scored_at_step"]);
+        assert!(status.contains(&scored), "{status}");
     }
 }
 

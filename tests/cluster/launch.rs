@@ -105,3 +105,12 @@ fn an_evaluator_scores_the_last_checkpoint_and_its_death_costs_nothing() {
     launch.exits(0).said("going on without it");
     folder.assert_each_row_counted(5);
 }
+
+#[test]
+fn a_cluster_in_which_nobody_trains_is_refused() {
+    let folder = Folder::new();
+    for roles in ["", "--chief --set train.chief_works=false"] {
+        let words = format!("launch --workers 0 --config configs/toy.json {roles}");
+        folder.gradwell(&words).exits(2).said("nobody would train");
+    }
+}

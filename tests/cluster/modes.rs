@@ -309,6 +309,45 @@ fn early_stopping_keeps_its_count_across_a_restart() {
     }
 }
 
+#[test]
+fn a_longer_job_keeps_a_best_model_that_was_scored_only_at_its_earlier_end() {
+    let sets = "evaluate.keep_best=true evaluate.every_steps=4 checkpoint.keep=1";
+    let folder = small_run("", &format!("{sets} train.max_steps=6"));
+    let first = folder.summary();
+    assert_eq!(first["best_step"], 6);
+    // Without a rate, no later model is better.
+    let mut longer = folder.gradwell(small_job(&folder));
+    let summary = longer
+        .set(sets)
+        .set("optimizer.learning_rate=1e-20")
+        .exits(0)
+        .json();
+    assert_eq!(summary["global_step"], 20);
+    for key in ["best_step", "weights_sha256", "eval"] {
+        assert_eq!(summary[key], first[key], "{key}");
+    }
+}
+
+#[test]
+fn hooks_that_are_switched_on_or_off_take_effect_from_the_resume() {
+    // Only the first evaluation counts as an improvement.
+    let stuck = "evaluate.min_delta=9 evaluate.every_steps=1";
+    let plateau = r#"evaluate.reduce_on_plateau={"patience":1,"factor":0.01}"#;
+    let folder = small_run("", &format!("{stuck} {plateau} train.max_steps=6"));
+    let before = folder.summary()["eval"]["loss"].as_f64().unwrap();
+    let mut longer = folder.gradwell(small_job(&folder));
+    let summary = longer
+        .set(stuck)
+        .set("evaluate.keep_best=true evaluate.every_steps=10")
+        .exits(0)
+        .json();
+    assert_eq!(summary["best_step"], 10);
+    assert!(
+        summary["eval"]["loss"].as_f64().unwrap() < 0.99 * before,
+        "{summary}"
+    );
+}
+
 fn scored_steps(evaluator: &Process) -> Vec<u64> {
     let step =
         |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["global_step"].as_u64();

@@ -98,6 +98,10 @@ fn check(args: &Args) -> Result<job::Job> {
         "launch needs a job; try: gradwell launch --ps 1 --workers 2 --config configs/census.json",
     )?;
     let loaded = job::load(config, &args.job.sets)?;
+    ensure!(
+        args.workers > 0 || loaded.job.train.chief_works,
+        "--workers is 0 and train.chief_works is false, so nobody would train; use at least 1 worker"
+    );
     let root = args.job.root(&loaded.data_root);
     // A job that resumes reads the files of its survey, whatever else its paths lead to by now.
     let stored = args.job.model_dir.as_deref().map(ModelDir::at);

@@ -213,7 +213,11 @@ pub enum LeaderDone {
     Decided(usize, Vec<Decision>),
     /// Every kept checkpoint holds the steps before this one.
     HeldSteps(u64),
-    Checkpoint(Option<Arc<Manifest>>),
+    Checkpoint {
+        latest: Option<Arc<Manifest>>,
+        /// It is marked as the job's best.
+        is_best: bool,
+    },
     /// There is none, and only the model's own code knows how it begins.
     NeedsFirstValues,
     /// A part has been read or written for this shard.

@@ -34,7 +34,11 @@ impl ClaimedDir {
         let _alone = self.parts.write();
         let (latest, job) = (self.model_dir().latest(skip)?, &self.record.job);
         if latest.is_some() || (job.warm_start.is_none() && !job.is_python()) {
-            return Ok(LeaderDone::Checkpoint(latest.map(Arc::new)));
+            let best = self.model_dir().best()?;
+            return Ok(LeaderDone::Checkpoint {
+                is_best: latest.as_ref().is_some_and(|it| Some(it.name) == best),
+                latest: latest.map(Arc::new),
+            });
         }
         if job.is_python() && first_values.is_none() {
             return Ok(LeaderDone::NeedsFirstValues);
@@ -54,7 +58,10 @@ impl ClaimedDir {
         let first_values = first_values.as_ref().map(Blob::values);
         let manifest =
             write_first_checkpoint(&self.record, source, first_values, self.model_dir(), name)?;
-        Ok(LeaderDone::Checkpoint(Some(Arc::new(manifest))))
+        Ok(LeaderDone::Checkpoint {
+            latest: Some(Arc::new(manifest)),
+            is_best: false,
+        })
     }
 }
 

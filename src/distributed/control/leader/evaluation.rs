@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Term;
-use super::hooks::EvalPolicy;
+use super::hooks::Hooks;
 use crate::distributed::control::{Accumulator, ResolvedJob, WatchedValues};
 use crate::distributed::protocol::{AuxKind, Code, Evaluate, Ledger, Outcome};
 
@@ -19,8 +19,8 @@ pub struct Evaluation {
 impl Evaluation {
     /// The first multiple that is not yet evaluated, and that no step has gone past. The step before
     /// a refit is always evaluated, and none after it.
-    pub fn schedule(&mut self, job: &ResolvedJob, done: &Ledger, policy: &EvalPolicy) {
-        let spec = &job.job.evaluate;
+    pub fn schedule(&mut self, job: &ResolvedJob, done: &Ledger, hooks: &Hooks) {
+        let (spec, policy) = (&job.job.evaluate, &hooks.policy);
         let by_epochs = (job.plan.epoch_steps()).saturating_mul(spec.every_epochs.unwrap_or(1));
         let every = spec.every_steps.unwrap_or(by_epochs);
         let earliest = done.end().max(policy.evaluated_at().unwrap_or(0) + 1);
@@ -28,7 +28,10 @@ impl Evaluation {
         // New files have no epochs.
         let is_counted = |&next: &u64| spec.every_steps.is_some() || next <= job.plan.steps();
         let next = next.filter(|_| spec.runs_in_training()).filter(is_counted);
-        let next = next.unwrap_or(u64::MAX);
+        let unscored_best = hooks
+            .marked_best
+            .filter(|&step| spec.keep_best && step == earliest);
+        let next = unscored_best.or(next).unwrap_or(u64::MAX);
         self.next_step = match job.plan.last_scored_step() {
             last if earliest <= last => next.min(last),
             _ => u64::MAX,

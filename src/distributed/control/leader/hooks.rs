@@ -17,6 +17,10 @@ pub struct Hooks {
     #[serde(rename = "judge")]
     pub policy: EvalPolicy,
     pub recoveries: u64,
+    /// The step of a best checkpoint that the job has resumed from. That checkpoint was written before
+    /// its score was known, and a job's last evaluation may lie between the regular ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub marked_best: Option<u64>,
 }
 
 impl Hooks {
@@ -28,6 +32,7 @@ impl Hooks {
     pub fn adopt(&mut self, state: &Value) {
         let other = Self::deserialize(state).unwrap_or_default();
         self.recoveries = self.recoveries.max(other.recoveries);
+        self.marked_best = self.marked_best.max(other.marked_best);
         if other.policy.evaluated_at() > self.policy.evaluated_at() {
             self.policy = other.policy;
         }
@@ -68,6 +73,25 @@ impl Default for EvalPolicy {
 impl EvalPolicy {
     pub fn evaluated_at(&self) -> Option<u64> {
         self.last.as_ref().map(|(step, _)| *step)
+    }
+
+    /// A resumed job may have other hooks than those that decided so far.
+    pub fn follow(&mut self, spec: &EvaluateSpec) {
+        if spec.reduce_on_plateau.is_none() {
+            self.rate_factor = 1.0;
+        }
+        if let Some(best) = self.best.as_mut().filter(|_| !spec.keep_best) {
+            best.checkpoint = None;
+        }
+        if let Some(best) = self
+            .best
+            .take_if(|best| spec.keep_best && best.checkpoint.is_none())
+        {
+            info!(
+                "the best model so far, of step {}, was not kept, so the best from here on is",
+                best.step
+            );
+        }
     }
 
     pub fn wants_to_stop(&self, spec: &EvaluateSpec) -> bool {

@@ -405,11 +405,16 @@ impl Leader {
                 }),
             ) => follower.held = held,
             (
-                LeaderDone::Checkpoint(from),
+                LeaderDone::Checkpoint { latest, is_best },
                 Some(Session {
                     job, era, hooks, ..
                 }),
-            ) => era.load(from, job, hooks, term, links)?,
+            ) => {
+                if let Some(best) = latest.as_ref().filter(|_| is_best) {
+                    hooks.marked_best = Some(best.ledger.count());
+                }
+                era.load(latest, job, hooks, term, links)?
+            }
             (LeaderDone::NeedsFirstValues, Some(session)) => session.era.ask_for_first_values(term),
             (LeaderDone::ForShard(shard, message), _) => {
                 links.send(Target::Control(shard), *message)

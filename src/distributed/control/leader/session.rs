@@ -153,8 +153,9 @@ impl Session {
         self.checkpoints
             .schedule(&self.job.job.checkpoint, &self.era.done);
         self.checkpoints.last_saved = links.io.now;
+        self.hooks.policy.follow(&self.job.job.evaluate);
         self.evaluation
-            .schedule(&self.job, &self.era.done, &self.hooks.policy);
+            .schedule(&self.job, &self.era.done, &self.hooks);
         // Drops what a shard that never lost its link was still saving.
         term.shards.reattach(links);
         self.open_shards(term, links);
@@ -339,7 +340,7 @@ impl Session {
                 .show(Telemetry::Watched(Watched { step, name, values }));
         }
         self.evaluation
-            .schedule(&self.job, &self.era.done, &self.hooks.policy);
+            .schedule(&self.job, &self.era.done, &self.hooks);
         self.evaluation.is_unsent = true;
         Ok(())
     }
