@@ -79,6 +79,8 @@ impl Dataset {
 
     /// Has only [`Split::Eval`], so it needs the training files only if that is held out of them.
     pub fn open_for_eval(job: &Job, survey: &Survey, root: impl Into<DataRoot>) -> Result<Dataset> {
+        // The training files say on which scale the images are.
+        let reading = Reading::new(job, survey)?;
         let (mut job, mut survey) = (job.clone(), survey.clone());
         if !job.holds_out()
             && let Some(data) = &mut job.data
@@ -87,7 +89,7 @@ impl Dataset {
             survey.files.retain(|file| file.name.split == Split::Eval);
         }
         let budget = ReadBudget::from_environment()?;
-        Self::open_splits(&job, &survey, root, budget, &[Split::Eval])
+        Self::open_with(reading, &job, &survey, root, budget, &[Split::Eval])
     }
 
     /// Has only the rows of a file that has arrived, and shares all else with `self`.
@@ -121,13 +123,31 @@ impl Dataset {
         job: &Job,
         survey: &Survey,
         root: impl Into<DataRoot>,
+        budget: ReadBudget,
+        splits: &[Split],
+    ) -> Result<Dataset> {
+        Self::open_with(
+            Reading::new(job, survey)?,
+            job,
+            survey,
+            root,
+            budget,
+            splits,
+        )
+    }
+
+    fn open_with(
+        reading: Reading,
+        job: &Job,
+        survey: &Survey,
+        root: impl Into<DataRoot>,
         mut budget: ReadBudget,
         splits: &[Split],
     ) -> Result<Dataset> {
         let is_large = survey.is_large();
         let compared = if is_large { COMPARED_FILES } else { usize::MAX };
         let copies = surveyed_files(job, survey, &root.into(), budget.hash, compared)?;
-        let mut dataset = Self::empty(job, Arc::new(Reading::new(job, survey)?));
+        let mut dataset = Self::empty(job, Arc::new(reading));
         for &split in splits {
             dataset.add_split(job, survey, (&survey.files, &copies), split, &mut budget);
         }

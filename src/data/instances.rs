@@ -53,7 +53,7 @@ impl InstanceEncoder {
             ..DecodeOptions::new(data, feature)
         };
         Ok(Self {
-            parser: InstanceParser::new(job)?,
+            parser: InstanceParser::new(job, survey.new_text_may_have_points())?,
             encoder: Encoder::new(job, survey)?,
             batch_size: job.train.batch_size as usize,
             idx: idx.map(|feature| (survey.image_shape.clone(), options(feature))),

@@ -187,13 +187,10 @@ impl ModelDescription {
         ours.check_samples(theirs)
     }
 
-    /// For an evaluation, whose code may have been edited.
     pub fn check_reader(&self, stored: &Self) -> Result<()> {
         self.check_variables(stored)?;
-        match self.python.as_ref().zip(stored.python.as_ref()) {
-            Some((ours, theirs)) if ours.code == theirs.code => ours.check_samples(theirs),
-            _ => Ok(()),
-        }
+        let both = self.python.as_ref().zip(stored.python.as_ref());
+        both.map_or(Ok(()), |(ours, theirs)| ours.check_samples(theirs))
     }
 
     /// Whether a job that is not running may go on with this model.

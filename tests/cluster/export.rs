@@ -602,12 +602,17 @@ fn run_example(folder: &Folder, code: i32) -> Process {
 fn times_that_are_written_otherwise_than_in_training_or_listed_as_missing() {
     let written = ["2024-03-01 07:00:00", "2024-11-03 01:30:00", "2024-07-01"];
     let zoned = ["2024-03-01T07:00:00-08:00", "2024-11-03T06:30:00Z"];
-    let listed = ["9999-12-31 00:00:00", "1900-01-01T00:00:00Z", "1900-01-01"];
+    let listed = ["9999-12-31 00:00:00", "1900-01-01 00:00:00"];
     let feature = |kind, part| json!({"name": part, "type": kind, "column": "at", "date": "%Y-%m-%d", "part": part});
     for (values, trained) in [("typed", &written[..]), ("typed", &zoned), ("text", &zoned)] {
         let folder = Folder::new();
         folder.write("train.csv", cycling(&[("at", trained)]));
-        let asked = [&written[..], &zoned, &listed].concat();
+        // These are one instant, and a graph is not told how it was written. So it takes it as in training.
+        let midnight_in_utc = match trained == zoned {
+            true => "1900-01-01T00:00:00Z",
+            false => "1899-12-31 19:00:00",
+        };
+        let asked = [&written[..], &zoned, &listed, &[midnight_in_utc]].concat();
         folder.write("new.csv", cycling(&[("at", &asked)]));
         let data = json!({"values": values, "timezone": "America/New_York", "missing": ["9999-12-31", "1900-01-01"]});
         let features = json!([feature("identity", "hour"), feature("identity", "weekday")]);

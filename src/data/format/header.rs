@@ -80,15 +80,6 @@ pub fn columns(
             );
         }
     }
-    if layout.format == Some(Format::Jsonl) && !data.reads_as_text() {
-        // Another spelling of a key stands in for it, in the rows that lack it.
-        let read = Vec::from_iter(BTreeSet::from_iter(every_column(job, data)));
-        let (index, own) = (NameIndex::new(&read), BTreeSet::from_iter(names.clone()));
-        names.retain(|name| {
-            let key = index.find(name.as_bytes()).map(|at| &read[at as usize]);
-            key.is_none_or(|key| key == name || !own.contains(key))
-        });
-    }
     if matches!(layout.format, Some(Format::Jsonl | Format::Tfrecord)) {
         // Writers leave out keys without a value, so a few may be absent from the first rows.
         let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
@@ -108,7 +99,7 @@ pub fn columns(
     names
 }
 
-fn every_column(job: &Job, data: &DataSpec) -> Vec<String> {
+pub fn every_column(job: &Job, data: &DataSpec) -> Vec<String> {
     let mut columns = feature_columns(job);
     columns.extend(data.labels().map(|label| &label.column));
     columns.extend(data.weight.iter().chain(&data.group));

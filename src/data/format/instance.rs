@@ -55,7 +55,8 @@ pub struct InstanceParser {
 }
 
 impl InstanceParser {
-    pub fn new(job: &Job) -> Result<Self> {
+    /// For `may_have_points`, see `DataFile`.
+    pub fn new(job: &Job, may_have_points: bool) -> Result<Self> {
         let data = data_of(job)?;
         let read = job.features.iter().flat_map(|it| it.all_columns());
         let columns = Vec::from_iter(BTreeSet::from_iter(read.cloned()));
@@ -65,7 +66,7 @@ impl InstanceParser {
             .cloned();
         let image = job.features.iter().find(|it| it.kind == FeatureType::Image);
         Ok(Self {
-            parser: Parser::of_instances(job, &columns)?,
+            parser: Parser::of_instances(job, &columns, may_have_points)?,
             names: NameIndex::new(&columns),
             unread: NameIndex::new(&Vec::from_iter(unread)),
             image_field: image.and_then(|it| columns.binary_search(&it.sources()[0]).ok()),

@@ -34,13 +34,34 @@ impl Room {
 /// The keys that fill a record's fields.
 pub struct JsonKeys {
     names: NameIndex,
-    count: usize,
+    /// The columns that the job reads, and the field of each.
+    read: (NameIndex, Vec<Option<usize>>),
+    /// For each field, the one that is read and whose key it spells otherwise.
+    respells: Vec<Option<usize>>,
 }
 
 impl JsonKeys {
-    pub fn new(columns: &[String]) -> Self {
-        let (names, count) = (NameIndex::new(columns), columns.len());
-        Self { names, count }
+    /// Another spelling stands in for those of the `columns` that are `read`.
+    pub fn new(columns: &[String], read: &[String]) -> Self {
+        let (names, read) = (NameIndex::new(columns), BTreeSet::from_iter(read));
+        let read = Vec::from_iter(read.into_iter().cloned());
+        let fields = read
+            .iter()
+            .map(|name| Some(names.find(name.as_bytes())? as usize));
+        let mut keys = Self {
+            read: (NameIndex::new(&read), fields.collect()),
+            names,
+            respells: Vec::new(),
+        };
+        let other =
+            |(field, key): (usize, &String)| keys.field_read_as(key).filter(|&it| it != field);
+        keys.respells = columns.iter().enumerate().map(other).collect();
+        keys
+    }
+
+    fn field_read_as(&self, key: &str) -> Option<usize> {
+        let (names, fields) = &self.read;
+        fields[names.find(key.as_bytes())? as usize]
     }
 }
 
@@ -49,20 +70,24 @@ pub fn read(lines: &mut Lines, keys: &JsonKeys, record: &mut RawRecord) -> Resul
     let Some((position, line)) = lines.next()? else {
         return Ok(false);
     };
-    record.start_typed(position, keys.count);
+    record.start_typed(position, keys.respells.len());
     record.is_never_blank = false;
     let outcome = decode_cell(line, record.as_text).and_then(|line| {
         let (mut respelled, mut nulls) = (Vec::new(), Vec::new());
         let outcome = each_cell(&line, record.as_text, &mut |key, value| {
             let field = keys.names.exact.get(key.as_bytes()).map(|&at| at as usize);
-            match field.filter(|&field| field < keys.count) {
+            let field = field.filter(|&field| field < keys.respells.len());
+            let other = field.map_or_else(|| keys.field_read_as(key), |field| keys.respells[field]);
+            respelled.extend(
+                other
+                    .filter(|_| !record.as_text)
+                    .map(|other| (other, value.clone())),
+            );
+            match field {
                 Some(_) if record.as_text && value.is_object() => {}
                 Some(field) if value.is_null() => nulls.push(field),
                 Some(field) => record.data[field] = datum_of(value, field, record),
-                None if record.as_text => {}
-                None => {
-                    respelled.extend(keys.names.find_loosely(key).map(|at| (at as usize, value)))
-                }
+                None => {}
             }
         });
         for (field, value) in respelled {

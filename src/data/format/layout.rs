@@ -79,7 +79,7 @@ impl Layout {
                 _ => true,
             });
         if let Some((format, names)) = detected {
-            return Ok((Syntax::of(format, &names), Self::named(format, names)));
+            return Ok((Syntax::of(format, &names, &[]), Self::named(format, names)));
         }
         let delimiters = match hints.delimiter {
             Some(delimiter) => vec![delimiter as u8],

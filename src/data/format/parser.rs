@@ -130,8 +130,9 @@ impl Parser {
     }
 
     /// Reads values as for a file of JSON Lines that is to be predicted.
-    pub fn of_instances(job: &Job, columns: &[String]) -> Result<Arc<Self>> {
-        Self::build(job, columns, Labels::Ignored, None, false)
+    pub fn of_instances(job: &Job, columns: &[String], may_have_points: bool) -> Result<Arc<Self>> {
+        let decimal = data_of(job)?.decimal.filter(|_| !may_have_points);
+        Self::build(job, columns, Labels::Ignored, decimal, false)
     }
 
     fn build(

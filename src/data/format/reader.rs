@@ -239,7 +239,7 @@ impl RowReader {
         let (mut syntax, layout) = Layout::of_file(&table, &hints)?;
         let (parser, columns) = parser_for(&layout)?;
         if let Some(format) = layout.format {
-            syntax = Syntax::of(format, &columns);
+            syntax = Syntax::of(format, &columns, &header::every_column(job, data));
         }
         let can_seek = table.start.is_some() && file.encoding.is_none();
         let encoding = table.encoding.clone();

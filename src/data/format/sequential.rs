@@ -33,13 +33,14 @@ pub enum Syntax {
 
 impl Syntax {
     /// `columns` are those of [`SequentialFile::detect_format`], or others for a format that has keys.
-    pub fn of(format: Format, columns: &[String]) -> Self {
+    /// `read` are those of the job.
+    pub fn of(format: Format, columns: &[String], read: &[String]) -> Self {
         let keys = || Keys::new(columns.iter().cloned().zip(0..).collect());
         match format {
             Format::Tfrecord => Self::Examples(keys()),
             Format::Libsvm => Self::Libsvm,
             Format::Criteo => Self::Csv(Dialect::quoted(b'\t')),
-            _ => Self::Json(JsonKeys::new(columns).into()),
+            _ => Self::Json(JsonKeys::new(columns, read).into()),
         }
     }
 

@@ -110,7 +110,11 @@ impl Survey {
     /// Gives a new file what the job's own have in common.
     pub(super) fn expect_alike(&self, file: &mut DataFile) {
         file.encoding = self.common_encoding();
-        file.may_have_points = !self.files.iter().any(|own| own.has_commas_for_both);
+        file.may_have_points = self.new_text_may_have_points();
+    }
+
+    pub(in crate::data) fn new_text_may_have_points(&self) -> bool {
+        !self.files.iter().any(|own| own.has_commas_for_both)
     }
 
     /// That of all its files that are not UTF-8, if they agree.

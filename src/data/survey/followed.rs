@@ -47,7 +47,9 @@ impl Survey {
             job,
             copy,
             &name,
-            Scope::Rows(&self.classes, &|row| self.check_sizes(job, row)),
+            Scope::Rows(&self.classes, &self.image_depths(), &|row| {
+                self.check_sizes(job, row)
+            }),
         )?;
         ensure!(
             file.rows() > 0,

@@ -36,7 +36,7 @@ pub struct SurveyedFile {
     /// Of text that is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub encoding: Option<TextEncoding>,
-    /// The job states a decimal comma, and commas delimit this file too.
+    /// The job states a decimal comma, and this is JSON Lines or delimited by commas.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_commas_for_both: bool,
     pub blocks: Blocks,
@@ -287,9 +287,13 @@ pub fn survey_training_rows(
 pub(super) enum Scope<'a> {
     All,
     TrainedBy(&'a Job),
-    /// Only its rows, of which none is held out. The job has these classes and its statistics, and
+    /// Only its rows, of which none is held out. The job has these classes and depths of images, and
     /// each row must pass that check.
-    Rows(&'a [Vec<String>], &'a dyn Fn(&ParsedRow) -> Result<()>),
+    Rows(
+        &'a [Vec<String>],
+        &'a Depths,
+        &'a dyn Fn(&ParsedRow) -> Result<()>,
+    ),
 }
 
 pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> Result<FileSurvey> {
@@ -297,7 +301,7 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
     let (outer, known) = match scope {
         Scope::All => (None, None),
         Scope::TrainedBy(outer) => (Some(outer), None),
-        Scope::Rows(classes, _) => (None, Some(classes)),
+        Scope::Rows(classes, ..) => (None, Some(classes)),
     };
     let splitting = Some(job).filter(|_| known.is_none());
     check_size(&file.path, file.size, name.size)?;
@@ -305,7 +309,10 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
     if job.follows() && file.images.is_none() {
         fingerprint.add_pages(&file.path)?;
     }
-    let image_cache = ImageCache::for_survey(job);
+    let image_cache = ImageCache::for_survey(job).map(|cache| match scope {
+        Scope::Rows(_, depths, _) => cache.trained_on(depths.clone()),
+        _ => cache,
+    });
     let given = Vec::from_iter(
         data.labels()
             .map(|label| label.classes.clone().unwrap_or_default()),
@@ -340,7 +347,7 @@ pub(super) fn scan(job: &Job, file: DataFile, name: &FileName, scope: Scope) -> 
         match reader.next_row()? {
             RowStatus::Good => {
                 let (row, here) = (reader.good_rows - 1, || reader.location());
-                if let Scope::Rows(_, check) = scope {
+                if let Scope::Rows(.., check) = scope {
                     check(&reader.parsed).with_context(here)?;
                 }
                 for (moments, label) in label_moments.iter_mut().zip(&reader.parsed.labels) {

@@ -4,16 +4,16 @@ use anyhow::{Result, ensure};
 
 use crate::data::format::{RowReader, Value};
 
-/// Among fewer rows, a label may equal the sum of the others by chance.
-const LEAST_ROWS: u64 = 10;
+/// Among fewer labels that are not 0, one may equal the sum of the others by chance.
+const LEAST_TERMS: u64 = 10;
 /// A sheet shows its sums rounded.
 const TOLERANCE: f64 = 1e-3;
 
 /// Of one file's labels, as far as they are numbers.
 #[derive(Default)]
 pub struct LabelSum {
-    rows: u64,
-    /// These two leave out the last row.
+    /// These three leave out the last row.
+    terms: u64,
     sum: f64,
     largest: f64,
     last: f64,
@@ -29,7 +29,7 @@ impl LabelSum {
             }
             None => None,
         };
-        self.rows += 1;
+        self.terms += u64::from(self.last != 0.0);
         self.sum += self.last;
         self.largest = self.largest.max(self.last.abs());
         (self.last, self.last_line) = (number.unwrap_or(0.0), reader.record.position.line);
@@ -39,7 +39,7 @@ impl LabelSum {
         let Self { last, .. } = *self;
         let is_sum = (last - self.sum).abs() <= TOLERANCE * last.abs();
         ensure!(
-            self.rows <= LEAST_ROWS || !is_sum || last.abs() <= 2.0 * self.largest,
+            self.terms < LEAST_TERMS || !is_sum || last.abs() <= 2.0 * self.largest,
             "{} holds totals, not data: its label {last} is the sum of those above; remove it",
             reader.location_of(self.last_line)
         );

@@ -173,6 +173,37 @@ fn a_model_of_fractions_refuses_larger_numbers() {
 }
 
 #[test]
+fn a_followed_job_takes_new_scans_on_its_own_scale_and_no_others() {
+    let feature = r#"features=[{"name": "photo", "type": "image", "shape": [1, 2, 1]}]"#;
+    let fixture = Fixture::new(&[feature, "data.follow=true"])
+        .file("train/a.csv", "y,photo\ncat,../a.tif\ndog,../a.tif\n")
+        .file("a.tif", float_tiff(&[0.0, 0.5]));
+    let (job, survey) = (&fixture.job, fixture.survey().unwrap());
+    let root = DataRoot::from(fixture.root());
+    let arrive = |largest| {
+        fixture.write("b.tif", float_tiff(&[0.0, largest]));
+        let path = fixture.write("train/b.csv", "y,photo\ncat,../b.tif\n");
+        let file = crate::distributed::protocol::ListedFile {
+            name: "b.csv".into(),
+            size: fs::metadata(path).unwrap().len(),
+            ..Default::default()
+        };
+        survey.survey_new_file(job, &root, &file)
+    };
+    assert_fails(arrive(255.0), "another scale");
+    let first = Dataset::open_for_eval(job, &survey, root.clone()).unwrap();
+    let new = first
+        .of_new_file(job, &survey, &root, arrive(0.9).unwrap())
+        .unwrap();
+    let spans = [crate::distributed::plan::Span {
+        block: 0,
+        rows: 0..1,
+    }];
+    let batches = new.batches(Split::Train, &spans, &[0], 1).unwrap();
+    assert_eq!(dense(&batches[0], 0), [0.0, 0.9]);
+}
+
+#[test]
 fn depths_mix_only_where_they_share_a_scale() {
     let fifth = png_16(&[13107, 65535]);
     for file in [fifth, png_16(&[257, 514]), float_tiff(&[0.2, 1.0])] {

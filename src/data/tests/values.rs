@@ -303,6 +303,12 @@ fn another_spelling_of_a_key_stands_in_only_where_a_row_lacks_the_key() {
     ];
     let new = fixture.stream(rows.join("\n"), false).unwrap();
     assert_eq!(dense(&new[0], 0), [1.0, 2.0, 3.0, 0.0]);
+    let path = fixture.write("both", r#"{"V": "own", "v": 3}"#);
+    let survey = fixture.survey().unwrap();
+    let mut rows = stream(&fixture.job, &survey, &path, purpose(false), 9).unwrap();
+    rows.keep(&["V".into()]).unwrap();
+    rows.next().unwrap().unwrap();
+    assert_eq!(rows.take_rows()[0].kept, ["own"]);
 }
 
 #[test]
@@ -414,6 +420,8 @@ fn a_last_row_whose_label_is_the_sum_of_the_others_is_refused() {
             assert!(survey(11).is_ok());
         }
     }
+    let sparse = format!("v,y\n{}{}1,3\n", "1,0\n".repeat(99), "1,1\n".repeat(3));
+    assert!(reading(RAW, &[]).file("train", sparse).survey().is_ok());
 }
 
 #[test]

@@ -124,14 +124,17 @@ impl PythonEngine {
     }
 
     /// By split and index. A row that differs from one read to the next cannot be compared.
-    pub(super) fn samples(&self) -> Result<BTreeMap<String, BTreeMap<u64, Sample>>> {
+    pub(super) fn samples(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<BTreeMap<String, BTreeMap<u64, Sample>>> {
         let mut samples = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (split, &length) in self
             .supervisor
             .module
             .lengths
             .iter()
-            .filter(|(_, length)| **length > 0)
+            .filter(|(split, length)| **length > 0 && is_wanted(split))
         {
             for index in (0..length)
                 .step_by(length.div_ceil(SAMPLES) as usize)

@@ -107,12 +107,18 @@ impl PythonEngine {
         let mut engine = Self::start(job, survey.schema(job)?, python)?;
         engine.check_lengths(survey)?;
         let (module, trains) = (&engine.supervisor.module, python.purpose == Purpose::Train);
+        // An evaluation may have edited code, or a split of its own.
+        let first = stored.and_then(|stored| stored.python.as_ref());
+        let is_compared = |split: &str| {
+            trains
+                || first.is_some_and(|it| it.code == module.code && it.samples.contains_key(split))
+        };
         engine.description.python = Some(PythonDescription {
             code: module.code.clone(),
             torch: module.torch.clone(),
             device: module.device.clone(),
             threads: engine.supervisor.setup.threads,
-            samples: engine.samples()?,
+            samples: engine.samples(is_compared)?,
         });
         match stored {
             Some(stored) if trains => engine.description.check_worker(stored, job)?,

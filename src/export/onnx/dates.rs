@@ -27,7 +27,8 @@ pub fn date_part(
     let is_late = onnx.op("Greater", &[onnx.cast(cut, DataType::Double), times]);
     let utc = onnx.op("Sub", &[cut, onnx.cast(is_late, DataType::Int64)]);
     let seconds = zone.map_or(utc, |zone| onnx.op("Add", &[utc, offsets(onnx, utc, zone)]));
-    let is_listed = missing.iter().map(|&mark| op("Equal", seconds, mark));
+    let is_listed =
+        (missing.iter()).flat_map(|&mark| [utc, seconds].map(|time| op("Equal", time, mark)));
     let is_missing = is_listed.fold(is_missing, |a, b| onnx.op("Or", &[a, b]));
     let clock = op("Mod", seconds, DAY);
     let days = op("Div", onnx.op("Sub", &[seconds, clock]), DAY);

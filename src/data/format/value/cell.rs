@@ -290,7 +290,7 @@ impl CellReader {
                     }
                 };
                 let local = moment.in_zone(self.zone);
-                if cell.missing.has_time(local) {
+                if cell.missing.has_time(moment.clock) || cell.missing.has_time(local) {
                     return Ok(Value::Missing);
                 }
                 note(Note::Time {

@@ -1,6 +1,6 @@
 //! What counts as missing in one column.
 
-use chrono::{DateTime, NaiveDate, NaiveDateTime};
+use chrono::{NaiveDate, NaiveDateTime};
 
 use super::date::{ISO_DAY, TIMESTAMP_FORMATS, read_time};
 use super::key::keys_of;
@@ -23,8 +23,8 @@ pub fn missing_numbers(data: &DataSpec, column: &str) -> Vec<f64> {
     numbers.filter(|number| number.is_finite()).collect()
 }
 
-/// Those that are dates, such as 9999-12-31, as the job's clock shows them, in whole seconds since
-/// 1970. Each counts as written, and as an instant in UTC.
+/// Those that are dates, such as 9999-12-31, in whole seconds since 1970. A time with a zone
+/// is compared in UTC and in the job's zone.
 pub fn missing_times(data: &DataSpec, column: &str, format: &str) -> Vec<i64> {
     if data.reads_as_text() {
         return Vec::new();
@@ -39,12 +39,6 @@ pub fn missing_times(data: &DataSpec, column: &str, format: &str) -> Vec<i64> {
         let counts = missing_numbers(data, column).into_iter();
         times.extend(counts.map(|count| (count / units).floor() as i64));
     }
-    let zone = data.timezone.unwrap_or_default();
-    let local = |&time: &i64| {
-        let utc = DateTime::from_timestamp(time, 0)?.naive_utc();
-        Some(time + i64::from(zone.offset_at(utc)))
-    };
-    times.extend(Vec::from_iter(times.iter().filter_map(local)));
     times
 }
 
