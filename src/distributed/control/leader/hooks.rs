@@ -88,7 +88,7 @@ impl EvalPolicy {
             .take_if(|best| spec.keep_best && best.checkpoint.is_none())
         {
             info!(
-                "the best model so far, of step {}, was not kept, so the best from here on is",
+                "the best model so far, of step {}, was not kept, so evaluate.keep_best starts anew",
                 best.step
             );
         }
